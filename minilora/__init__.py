@@ -1,0 +1,1 @@
+"""A small, fast LoRA and QLoRA trainer in plain PyTorch."""

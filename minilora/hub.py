@@ -1,0 +1,140 @@
+"""A model's files, one at a time, from a folder or the Hugging Face Hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+from minilora.disk import Json, read_json
+from minilora.messages import InputError, nearest, note
+
+ALIASES = {
+    **{f"opt-{n}": f"facebook/opt-{n}" for n in ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b")},
+    **{
+        f"{alias}{tuned}".lower(): repo + tuned
+        for tuned in ("", "-Instruct")
+        for alias, repo in {
+            "smollm2-135m": "HuggingFaceTB/SmolLM2-135M",
+            "smollm2-360m": "HuggingFaceTB/SmolLM2-360M",
+            "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B",
+            "llama-3-8b": "meta-llama/Meta-Llama-3-8B",
+            "llama-3.1-8b": "meta-llama/Llama-3.1-8B",
+            "llama-3.2-1b": "meta-llama/Llama-3.2-1B",
+            "llama-3.2-3b": "meta-llama/Llama-3.2-3B",
+        }.items()
+    },
+    "llama-2-7b": "meta-llama/Llama-2-7b-hf",
+    "llama-2-7b-chat": "meta-llama/Llama-2-7b-chat-hf",
+    "llama-2-13b": "meta-llama/Llama-2-13b-hf",
+    "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+    "mistral-7b-v0.1": "mistralai/Mistral-7B-v0.1",
+    "mistral-7b-v0.2": "mistralai/Mistral-7B-Instruct-v0.2",  # v0.2 has no base repository
+    "mistral-7b-v0.3": "mistralai/Mistral-7B-v0.3",
+    "mistral-7b-v0.3-instruct": "mistralai/Mistral-7B-Instruct-v0.3",
+    "mistral-nemo": "mistralai/Mistral-Nemo-Base-2407",
+    "mistral-nemo-instruct": "mistralai/Mistral-Nemo-Instruct-2407",
+    **{
+        f"falcon-{n}": f"tiiuae/falcon-{n}"
+        for n in ("7b", "7b-instruct", "40b", "40b-instruct", "rw-1b")
+    },
+}
+
+
+def locate(name: str) -> str:
+    """An alias, Hub id or folder, as a Hub id or an absolute path."""
+    path = Path(name).expanduser()
+    if name.lower() in ALIASES and not (path / "config.json").is_file():
+        return ALIASES[name.lower()]
+    if "gguf" in name.lower() and not path.is_dir():
+        raise InputError(f"{name} is GGUF, which cannot be trained. Use the model it came from.")
+    if name and path.is_dir():
+        return str(path.resolve())
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the folder that holds config.json.")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        return name
+    if re.search(r"[/\\]", name):
+        raise InputError(f"There is no folder {name}. Check the path, or give a Hub id.")
+    raise InputError(
+        f"{name!r} is not an alias, a folder or a Hub id (OWNER/NAME). "
+        f"Did you mean {nearest(name.lower(), ALIASES)}?"
+    )
+
+
+def status(error: BaseException) -> int | None:
+    """The Hub's answer, if it gave one. Its client reports most of them as a lost connection."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return None if response is None else response.status_code
+
+
+@dataclass
+class Repo:
+    name: str  # as `locate` gives it
+    revision: str | None = None
+    kind: str = "model"
+    unreachable: bool = False  # learnt once, so that each absent file need not time out again
+
+    @property
+    def local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def find(self, file: str, required: bool = False) -> Path | None:
+        if self.local:
+            return path if (path := Path(self.name, file)).is_file() else None
+        try:
+            found = hf_hub_download(
+                self.name,
+                file,
+                repo_type=self.kind,
+                revision=self.revision,
+                local_files_only=self.unreachable,
+            )
+            return Path(found)
+        except errors.EntryNotFoundError as error:
+            if required or status(error) not in (None, 404):
+                raise self.refusal(file, error) from None
+            if status(error) is None and not (self.unreachable or constants.HF_HUB_OFFLINE):
+                note(f"The Hub cannot be reached, so {self.name} is read from the cache.")
+                self.unreachable = True
+            return None
+        except Exception as error:  # the client lets its HTTP library's own errors through
+            raise self.refusal(file, error) from None
+
+    def need(self, file: str) -> Path:
+        if path := self.find(file, required=True):
+            return path
+        if any(Path(self.name).glob("*.gguf")):
+            raise InputError(f"{self.name} holds GGUF, which cannot be trained. Use the original.")
+        hint = " An adapter goes after --adapter." * bool(self.find("adapter_config.json"))
+        raise InputError(f"{self.name} has no {file}. Give a complete model folder.{hint}")
+
+    def json(self, file: str) -> Json:
+        """An optional JSON file: empty when absent."""
+        return read_json(path) if (path := self.find(file)) else {}
+
+    def files(self) -> list[str]:
+        try:
+            return HfApi().list_repo_files(self.name, repo_type=self.kind, revision=self.revision)
+        except Exception as error:
+            raise self.refusal("the list of files", error) from None
+
+    def refusal(self, file: str, error: Exception) -> InputError:
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        if isinstance(error, errors.GatedRepoError):
+            cause = f"it is gated. Accept its terms on its Hub page, then {log_in}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            cause = f"it has no revision {self.revision!r}. Check --revision"
+        elif isinstance(error, errors.RepositoryNotFoundError) or status(error) == 401:
+            cause = f"it does not exist or is private. Check the name, or {log_in}"
+        elif status(error) == 403:
+            cause = f"the server refused (403 Forbidden). Check your proxy or mirror, or {log_in}"
+        elif status(error) == 404:
+            cause = "there is no such file (404). Check the name and the revision"
+        elif status(error):
+            cause = f"the server answered {status(error)}. Try again later"
+        elif constants.HF_HUB_OFFLINE:
+            cause = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
+        else:
+            cause = f"{error.__cause__ or error}. Check the connection and the free disk space"
+        return InputError(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")
