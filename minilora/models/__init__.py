@@ -1,0 +1,1 @@
+"""The model families, and how a checkpoint gets into them."""

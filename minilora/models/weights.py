@@ -1,0 +1,74 @@
+"""Tensors out of safetensors and .bin files, single or sharded, one at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from minilora.disk import read_json
+from minilora.hub import Repo
+from minilora.messages import InputError
+
+
+@contextmanager
+def reading(path: Path, remedy: str = "Delete it and fetch it again.") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file fails in many ways, all with the same remedy
+        cause = str(error).partition(". ")[0] or type(error).__name__
+        if isinstance(error, pickle.UnpicklingError):
+            cause = "it holds something other than plain tensors, which is never run"
+        raise InputError(f"{path} is truncated or damaged ({cause}). {remedy}") from None
+
+
+class Weights:
+    """The tensors of some files, by name. Only the one asked for is read."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.open: dict[Path, dict[str, Tensor]] = {}  # at most one .bin file
+        self.where: dict[str, Path] = {}
+        for path in files:
+            with reading(path):
+                if path.suffix == ".safetensors":
+                    with safe_open(path, "pt") as file:
+                        self.where |= dict.fromkeys(file.keys(), path)
+                else:
+                    self.where |= dict.fromkeys(self.unpickled(path), path)
+
+    def unpickled(self, path: Path) -> dict[str, Tensor]:
+        if path not in self.open:
+            self.open.clear()
+            mapped = zipfile.is_zipfile(path)  # the format of 2020 and before cannot be mapped
+            self.open[path] = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+        return self.open[path]
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A tensor with memory of its own: one that is mapped keeps its whole file resident."""
+        with reading(path := self.where[name]):
+            if path.suffix != ".safetensors":
+                return self.unpickled(path)[name].clone()
+            with safe_open(path, "pt", backend="pread") as file:
+                return file.get_tensor(name)
+
+
+def weight_files(repo: Repo) -> list[Path]:
+    """Fetches one set of weights. Repositories often hold a second copy, so never glob."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := repo.find(name):
+            return [single]
+        if index := repo.find(f"{name}.index.json"):
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise InputError(f"{index} has no weight_map. Fetch it again.")
+            return [repo.need(shard) for shard in sorted(set(shards.values()))]
+    if not repo.local:
+        repo.need("model.safetensors")  # raises, with the real cause
+    raise InputError(
+        f"{repo.name} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
+        "Give a complete model folder; GGUF files cannot be trained."
+    )
