@@ -1,0 +1,1 @@
+"""Files -> rows -> conversations -> examples (ids and mask) -> batches."""

@@ -1,0 +1,217 @@
+"""Conversations -> text, with the answers marked. Every format is a Jinja chat template.
+
+An answer is what the template adds to the text that generation would feed in, up to the token that
+ends the turn. So training and generation cannot disagree, and no template needs editing.
+"""
+
+import json
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+
+from minilora.config import Config
+from minilora.data.jinja import compile_template
+from minilora.data.shapes import Conversation, patterns
+from minilora.data.tokenizer import BREAK, Tokenizer
+from minilora.disk import Json, read_text
+from minilora.messages import InputError
+
+# The turns one after another, for rows that bring their own format.
+LITERAL = r"""{%- for m in messages %}
+{{- m.content + {'system': '\n\n', 'assistant': eos_token}.get(m.role, '') }}
+{%- endfor %}"""
+# For a model with no template of its own.
+PLAIN = r"""{%- for m in messages %}
+{{- '' if loop.first else '\n\n' }}{{ '### ' + m.role.capitalize() + ':\n' + m.content }}
+{{- eos_token if m.role == 'assistant' else '' }}
+{%- endfor %}
+{{- '\n\n### Assistant:\n' if add_generation_prompt else '' }}"""
+MARK = "\ufdd2"  # stands in for a turn's content, to see what the template puts around it
+
+Pieces = list[str]  # untrained text, an answer, untrained text, an answer, ... untrained text
+
+
+def template_file(choice: str | None) -> str | None:
+    if choice in (None, "model", "none"):
+        return None
+    if not Path(choice).expanduser().is_file():
+        raise InputError(f"--chat-template {choice} is no file. Give model, none or a Jinja file.")
+    return read_text(Path(choice).expanduser())
+
+
+def choose_template(config: Config, tokenizer: Tokenizer, literal: bool) -> tuple[str, str]:
+    """The template's source and the reason. `literal`: the rows bring their own format."""
+    choice, own = config.chat_template, tokenizer.chat_template
+    bos = "{{- bos_token }}" * bool(tokenizer.bos)
+    if (source := template_file(choice)) is not None:
+        return source, f"the chat template in {choice}"
+    if choice == "model" and not own:
+        raise InputError("--chat-template model: this model has none. Give none or a Jinja file.")
+    explicit = any(patterns(config))
+    if own and (choice == "model" or (choice is None and not explicit)):
+        return own, "the model's own chat template"
+    why = "set by --chat-template" if choice else "the model has no chat template"
+    if explicit or literal:
+        why = "an explicit template is the whole text" if explicit else why
+        return bos + LITERAL, f"the text as it is, then EOS; {why}"
+    return bos + PLAIN, f"built-in ### User / ### Assistant turns, ending in EOS; {why}"
+
+
+class Format:
+    """How a model's prompts and answers are written, and how an answer ends."""
+
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, source: str, stops: list[int], today: datetime
+    ) -> None:
+        self.config, self.tokenizer, self.source = config, tokenizer, source
+        self.today = today  # some templates write the date, which must not move under a run
+        self.pattern = patterns(config)[0]
+        eos_id = tokenizer.special.get(
+            tokenizer.roles.get("eos_token", ""), next(iter(stops), None)
+        )
+        if eos_id is None:
+            raise InputError(
+                "The model names no EOS token. Set eos_token in tokenizer_config.json."
+            )
+        self.eos_id, self.eos = eos_id, tokenizer.decode([eos_id])
+        tokens = tokenizer.roles | {"eos_token": self.eos}
+        tokens |= {"bos_token": tokenizer.bos} if tokenizer.bos else {}
+        self.template = compile_template(source, today, tokens)
+        probe = Conversation(
+            [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
+        )
+        _, shown, self.closing = self.render(probe, 2).partition(MARK)
+        if not shown:
+            raise InputError("The chat template leaves out the answer. Give another template.")
+        found = tokenizer.spelling.search(self.closing)
+        self.end_of_turn = found[0] if found else self.eos
+        self.stops = list(
+            dict.fromkeys([tokenizer.special[found[0]] if found else eos_id, eos_id, *stops])
+        )
+        self.ends = [text for text, n in tokenizer.special.items() if n in self.stops]
+        self.spelt_ends = (*self.ends, *map(tokenizer.escape, self.ends))
+
+    def render(self, chat: Conversation, turns: int, prompt: bool = False) -> str:
+        """The first `turns` turns, and with `prompt` what invites an answer."""
+        try:
+            text = self.template.render(
+                messages=chat.messages[:turns], tools=chat.tools, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(
+                f"the chat template refuses these turns: {error}. Change the turns or --system, "
+                "or give another --chat-template."
+            ) from None
+        return self.one_bos(text)
+
+    def one_bos(self, text: str) -> str:
+        bos = self.tokenizer.bos
+        while bos and text.startswith(bos * 2):
+            text = text[len(bos) :]
+        return text
+
+    def without_end(self, text: str) -> str:
+        """`text`, less the end tokens that it spells at its own end."""
+        while (trimmed := text.rstrip()).endswith(self.spelt_ends):
+            text = trimmed.removesuffix(next(e for e in self.spelt_ends if trimmed.endswith(e)))
+        return text
+
+    def with_system(self, chat: Conversation) -> Conversation:
+        if not self.config.system or any(m["role"] == "system" for m in chat.messages):
+            return chat
+        system = {"role": "system", "content": self.tokenizer.escape(self.config.system)}
+        return Conversation([system, *chat.messages], chat.tools)
+
+    def user_turn(self, text: str) -> Json:
+        """A bare prompt as a turn. Under --prompt-template it takes the first field's place."""
+        text = self.tokenizer.escape(text)
+        return {
+            "role": "user",
+            "content": text.join(self.pattern.around()) if self.pattern else text,
+        }
+
+    def bare_prompt(self, text: str) -> Conversation:
+        return Conversation([self.user_turn(text)])
+
+    def prompt_ids(self, chat: Conversation | str) -> list[int]:
+        """What generation feeds in. A string is plain text to go on from."""
+        if isinstance(chat, str):
+            return self.tokenizer.encode(self.one_bos(self.tokenizer.bos + chat))
+        chat = self.with_system(chat)
+        return self.tokenizer.encode(self.render(chat, len(chat.messages), prompt=True))
+
+    def mark_answers(self, chat: Conversation) -> list[Pieces]:
+        """One text for the whole conversation, or several if the template rewrites its past."""
+        chat = self.with_system(chat)
+        for turn in chat.messages:
+            if turn["role"] == "assistant":  # the template adds the end token
+                turn["content"] = self.without_end(turn["content"])
+        texts: list[Pieces] = []
+        done = rendered = ""
+        for index, turn in enumerate(chat.messages):
+            said = turn["content"].strip() or turn.get("tool_calls")
+            if turn["role"] != "assistant" or not said or turn.get("weight") in (0, "0"):
+                continue
+            rendered = self.render(chat, index + 1)
+            prompt, answer = self.split_turn(chat, index, rendered)
+            if not texts or not prompt.startswith(done):
+                texts, done = [*texts, []], ""
+            texts[-1] += [prompt[len(done) :], answer]
+            done = prompt + answer
+        if texts and turn["role"] != "assistant":
+            rendered = self.render(chat, len(chat.messages))
+        tails = [""] * (len(texts) - 1) + [rendered[len(done) :] * rendered.startswith(done)]
+        return [[*pieces, tail] for pieces, tail in zip(texts, tails, strict=False)]
+
+    def split_turn(self, chat: Conversation, index: int, text: str) -> tuple[str, str]:
+        """The prompt for the answer at `index`, and that answer. `text` is rendered up to it."""
+        prompt = self.render(chat, index, prompt=True) if index else None
+        if prompt is not None and text.startswith(prompt):
+            answer = text[len(prompt) :]
+        else:  # not prefix-stable: find the answer by what stands before a stand-in for it
+            marked = [*chat.messages[:index], {"role": "assistant", "content": MARK}]
+            head = self.render(Conversation(marked, chat.tools), index + 1).partition(MARK)[0]
+            head = os.path.commonprefix([head, text])
+            prompt = head if prompt is None else prompt
+            answer = text[len(head if prompt.endswith(" ") else head.rstrip(" ")) :]
+        if calls := chat.messages[index].get("tool_calls"):
+            names = re.findall(r'"name": "([^"]*)"', json.dumps(calls, ensure_ascii=False))
+            if not names or names[0] not in answer:
+                raise InputError(
+                    "it has tool calls, which this chat template does not render. Give a "
+                    "--chat-template that does, or write the calls as text."
+                )
+        for end in (self.end_of_turn, *self.ends):
+            if end in answer:
+                return prompt, answer[: answer.rindex(end) + len(end)]
+        return prompt, answer.removesuffix(self.closing) + self.eos  # or it could never stop
+
+    def portable(self) -> str:
+        """One template that does it all, --system and --prompt-template too, for other tools."""
+        steps = []
+        if self.pattern:
+            pieces = [json.dumps(piece, ensure_ascii=False) for piece in self.pattern.around()]
+            content = " ~ m.content ~ ".join(pieces)
+            steps.append(
+                "{%- set new = namespace(turns=[]) %}{%- for m in messages %}"
+                f"{{%- set m = dict(m, content={content}) if m.role == 'user' else m %}}"
+                "{%- set new.turns = new.turns + [m] %}{%- endfor %}{%- set messages = new.turns %}"
+            )
+        if self.config.system:
+            turn = json.dumps({"role": "system", "content": self.config.system}, ensure_ascii=False)
+            steps.append(
+                f"{{%- set messages = ([] if messages[0].role == 'system' else [{turn}]) "
+                "+ messages %}"
+            )
+        if (
+            self.tokenizer.bos
+            and self.pattern
+            and self.pattern.around()[0].startswith(self.tokenizer.bos)
+        ):
+            return "".join(steps) + self.source.removeprefix("{{- bos_token }}")
+        return "".join(steps) + self.source
+
+
+def readable(text: str) -> str:
+    return text.replace(BREAK, "")

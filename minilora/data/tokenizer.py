@@ -1,0 +1,167 @@
+"""Text to ids and back, with tokenizers 0.2x or 1.x.
+
+The tokenizer is edited and saved as JSON: the two versions share no editing API, and 0.2x cannot
+read what 1.x writes.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from minilora.disk import Json, read_json, read_text, write_json, write_text
+from minilora.hub import Repo
+from minilora.messages import InputError
+
+# Put inside a special token's spelling, this stops it from matching. The normaliser then removes
+# it, so the spelling is encoded as the plain text it is. Unicode reserves these for such use.
+BREAK = "\ufdd0\ufdd1"
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class Tokenizer:
+    def __init__(self, spec: Json, roles: dict[str, str], chat_template: str | None = None) -> None:
+        self.spec, self.roles, self.chat_template = spec, roles, chat_template
+        # Truncation and padding left in the file by whoever saved it would be obeyed silently.
+        spec["truncation"] = spec["padding"] = None
+        for token in spec["added_tokens"]:
+            token["special"] |= token["content"] in roles.values()
+            token["normalized"] &= not token["special"]
+        unbreak = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        steps = [unbreak] + ([spec["normalizer"]] if spec.get("normalizer") else [])
+        built = spec | {"normalizer": {"type": "Sequence", "normalizers": steps}}
+        core = tokenizers.Tokenizer.from_str(json.dumps(built))
+        self.core = core.compile() if hasattr(core, "compile") else core
+        self.size: int = max(self.core.get_vocab().values()) + 1
+        self.special = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
+        spellings = sorted(self.special, key=len, reverse=True)
+        self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        first = self.core.encode("a").ids[:1]
+        # The text that starts every row; empty for a model that uses none.
+        self.bos = self.decode(first) if first != self.encode("a")[:1] else ""
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS: formats write their own."""
+        return self.core.encode(text, add_special_tokens=False).ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        encode = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
+        return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+
+    def continuation(self, text: str) -> list[int]:
+        """`text` as it goes on from other text: SentencePiece would start it with a space."""
+        anchor, joined = self.encode("\n"), self.encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.core.decode(list(ids), skip_special_tokens=False)
+
+    def escape(self, text: str) -> str:
+        """`text`, such that no special token comes of it."""
+        return self.spelling.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)
+
+    def extended(self, tokens: Iterable[str], special: Iterable[str]) -> "Tokenizer":
+        added = {token["content"]: dict(token) for token in self.spec["added_tokens"]}
+        roles, size = dict(self.roles), self.size
+        for text in tokens:
+            if text not in added:
+                known = self.core.token_to_id(text)
+                added[text] = added_token(text, size if known is None else known, text in special)
+                size += known is None
+            if text.lower() in ("[pad]", "<pad>", "<|pad|>"):
+                roles["pad_token"] = text
+        spec = self.spec | {"added_tokens": list(added.values())}
+        return Tokenizer(spec, roles, self.chat_template)
+
+    def save(self, folder: Path, chat_template: str | None) -> None:
+        write_text(folder / "tokenizer.json", json.dumps(self.spec, ensure_ascii=False))
+        # This class takes tokenizer.json as it is; a family's own would rebuild parts of it.
+        about = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+        }
+        template = {"chat_template": chat_template} if chat_template else {}
+        write_json(folder / "tokenizer_config.json", self.roles | about | template)
+
+
+def added_token(text: str, number: int, special: bool) -> Json:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": number, "content": text, "special": special, **flags}
+
+
+def byte_level(repo: Repo, vocab: Json, settings: Json, roles: dict[str, str]) -> Json:
+    """What tokenizer.json would hold for GPT-2's kind of vocab.json and merges.txt."""
+    lines = read_text(repo.need("merges.txt")).split("\n")
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    added = {text: (vocab[text], True) for text in roles.values() if text in vocab}
+    added |= {text: (n, False) for text, n in repo.json("added_tokens.json").items()}
+    for n, token in settings.get("added_tokens_decoder", {}).items():
+        added[token["content"]] = int(n), token.get("special", False)
+    split = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+    split["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    spec = {
+        "version": "1.0",
+        "added_tokens": [
+            added_token(text, *added[text]) for text in sorted(added, key=added.__getitem__)
+        ],
+        "pre_tokenizer": split,
+        "decoder": split,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+    if settings.get("add_bos_token"):
+        bos = roles["bos_token"]
+        start = {"SpecialToken": {"id": bos, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        spec["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {bos: {"id": bos, "ids": [added[bos][0]], "tokens": [bos]}},
+        }
+    return spec
+
+
+def has_tokenizer(repo: Repo) -> bool:
+    return bool(repo.find("tokenizer.json") or repo.find("vocab.json"))
+
+
+def load_tokenizer(repo: Repo) -> Tokenizer:
+    if not has_tokenizer(repo):
+        if repo.find("tokenizer.model"):
+            raise InputError(
+                f"{repo.name} has only a SentencePiece tokenizer.model. Convert it once:\n"
+                "  pip install transformers sentencepiece protobuf\n"
+                '  python -c "from transformers import AutoTokenizer as T; '
+                f"T.from_pretrained({repo.name!r}).save_pretrained('converted')\"\n"
+                "and then add --tokenizer converted."
+            )
+        if not repo.local:
+            repo.need("tokenizer.json")  # raises, with the real cause
+        raise InputError(f"{repo.name} has no tokenizer.json or vocab.json. Give --tokenizer.")
+    settings = repo.json("tokenizer_config.json")
+    named = repo.json("special_tokens_map.json") | {k: v for k, v in settings.items() if v}
+    try:
+        roles = {role: named[role] for role in ROLES if named.get(role)}
+        roles = {role: t["content"] if isinstance(t, dict) else t for role, t in roles.items()}
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if file := repo.find("chat_template.jinja"):
+            template = read_text(file)
+        spec = repo.json("tokenizer.json")
+        spec = spec or byte_level(repo, read_json(repo.need("vocab.json")), settings, roles)
+        spec["added_tokens"] = spec.get("added_tokens") or []
+        listed = {token["content"] for token in spec["added_tokens"]}
+        for text in sorted(set(roles.values()) - listed):  # or its spelling would be split
+            if text in spec["model"]["vocab"]:
+                spec["added_tokens"].append(added_token(text, spec["model"]["vocab"][text], True))
+        return Tokenizer(spec, roles, template)
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception
+        raise InputError(
+            f"The tokenizer of {repo.name} is damaged ({error!r}). "
+            "Fetch it again, or give --tokenizer."
+        ) from None
