@@ -1,0 +1,168 @@
+"""What every command starts from: a model with its adapter, its tokenizer and its format.
+
+All of it is checked on an empty model, so a mistake shows before any weights are downloaded.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from minilora.adapter import load_adapter
+from minilora.attention import choose_kernel
+from minilora.config import Config
+from minilora.data.chat import Format, choose_template, template_file
+from minilora.data.dataset import Source, read_examples, split
+from minilora.data.examples import Examples
+from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from minilora.device import Device, find_device
+from minilora.hub import Repo
+from minilora.messages import InputError, chose, note
+from minilora.models.load import Family, read_config, resize, skeleton, stored_quant, stream_weights
+from minilora.precision import NAMES, Precision, choose_precision
+from minilora.settings import read_record
+
+
+def choose_hardware(config: Config) -> tuple[Device, Precision]:
+    device, reason = find_device(config.device, planning=config.dry_run)
+    precision, why = choose_precision(device, config.dtype, config.master_dtype)
+    chose("device", device.name, reason)
+    chose("compute", NAMES[precision.compute], why)
+    return device, precision
+
+
+class Assembly:
+    def __init__(self, config: Config, family: Family | None = None) -> None:
+        self.repo = Repo(str(config.model), config.revision)
+        if config.revision and self.repo.local:
+            raise InputError(f"--revision is for the Hub, and {config.model} is a folder. Drop it.")
+        self.about = read_config(self.repo)
+        self.model = model = skeleton(self.repo, self.about, family)
+        chose("model", config.model, f"{self.about['model_type']}, {len(model.layers)} layers")
+        stored = stored_quant(self.repo, self.about)
+        if stored != "none" and config.quant not in (None, stored):
+            raise InputError(
+                f"{config.model} is stored in {stored}, so it cannot be {config.quant}. "
+                f"Use --quant {stored}, or give the unquantised model as --model."
+            )
+        limit = model.sizes.positions
+        if (config.max_length or 0) > limit:
+            raise InputError(
+                f"--max-length is {config.max_length}; this model takes at most {limit}."
+            )
+        self.max_length, self.quant = config.max_length or min(1024, limit), config.quant or stored
+        self.config = replace(config, max_length=self.max_length, quant=self.quant)  # type: ignore[arg-type]
+        self.record = read_record(config.adapter)
+        if (vocab := self.record.get("base_vocab", model.vocab)) != model.vocab:
+            raise InputError(
+                f"{config.adapter} was trained on a vocabulary of {vocab} rows, and {config.model} "
+                f"has {model.vocab}. Give the --model that it was trained on."
+            )
+        self.tokenizer, self.new_ids, self.own_tokenizer = self.find_tokenizer()
+        if not self.own_tokenizer:
+            resize(model, max(model.vocab, self.tokenizer.size))  # spare rows are never dropped
+
+    def find_tokenizer(self) -> tuple[Tokenizer, range, bool]:
+        """The tokenizer, the ids that the base has no rows for, and whether it is the base's."""
+        config, other = self.config, None
+        if config.tokenizer:
+            other = Repo(config.tokenizer)
+            chose("tokenizer", other.name, "set by --tokenizer")
+        elif config.adapter and has_tokenizer(Repo(config.adapter)):
+            other = Repo(config.adapter)
+            chose("tokenizer", other.name, "the adapter brings its own")
+        tokenizer, known = load_tokenizer(other or self.repo), self.model.vocab
+        if other is None:
+            known = min(known, tokenizer.size)
+        elif has_tokenizer(self.repo):
+            old, new = load_tokenizer(self.repo).core.get_vocab(), tokenizer.core.get_vocab()
+            known = min(known, max(old.values()) + 1)
+            if moved := sum(new.get(token) != number for token, number in old.items()):
+                note(f"Warning: {moved:,} of the model's tokens have another id in {other.name}.")
+        if config.add_tokens:
+            # A token that the chat template writes is structure, and no turn may forge it.
+            template = template_file(config.chat_template) or tokenizer.chat_template or ""
+            special = [token for token in config.add_tokens if token in template]
+            tokenizer = tokenizer.extended(config.add_tokens, special)
+        own = other is None and not config.add_tokens
+        return tokenizer, range(0) if own else range(known, tokenizer.size), own
+
+    def format(
+        self, sources: list[Source], date: str | None = None, chatting: bool = False
+    ) -> Format:
+        literal = not chatting and all(source.shape.literal for source in sources)
+        source, reason = choose_template(self.config, self.tokenizer, literal)
+        if sources and all(source.shape.text for source in sources) and not self.config.adapter:
+            plain = replace(self.config, chat_template="none")
+            source, reason = choose_template(plain, self.tokenizer, True)[0], "plain text, then EOS"
+            if self.config.system or self.config.chat_template not in (None, "none"):
+                note("Plain text has no turns, so --system and --chat-template do not touch it.")
+        note(f"{'format':<14}{reason}")
+        stops: list = []
+        for about in (self.about, self.repo.json("generation_config.json")):
+            ids = about.get("eos_token_id")
+            stops += ids if isinstance(ids, list) else [ids]
+        stops = [n for n in stops if isinstance(n, int) and 0 <= n < self.tokenizer.size]
+        date = date or self.record.get("date") or datetime.now().date().isoformat()
+        return Format(self.config, self.tokenizer, source, stops, datetime.fromisoformat(date))
+
+    def examples(
+        self, sources: list[Source], form: Format, max_rows: int | None = None
+    ) -> Examples:
+        examples = read_examples(self.config, sources, form, max_rows)
+        if self.tokenizer.size > self.model.vocab:
+            self.check_token(max(examples.ids))
+        return examples
+
+    def split(
+        self, sources: list[Source], held_out: list[Source], form: Format
+    ) -> tuple[Examples, Examples, Examples]:
+        """All examples of --data, those to train on, and the held-out ones."""
+        every = self.examples(sources, form, self.config.max_rows)
+        held = self.examples(held_out, form) if held_out else None
+        return every, *split(self.config, every, held)
+
+    def check_token(self, number: int) -> None:
+        if number >= self.model.vocab:
+            text = self.tokenizer.decode([number])
+            raise InputError(
+                f"The token {text!r} has id {number}, but the model has {self.model.vocab} rows. "
+                f"Remove it from the text, or train a row for it with --add-tokens {text!r}."
+            )
+
+    def attach_adapter(self) -> None:
+        if self.config.adapter:
+            tokens = None if self.own_tokenizer else self.tokenizer.size
+            load_adapter(self.model, Path(self.config.adapter), self.config.dropout, tokens)
+
+    def configure(self, device: Device, precision: Precision, longest: int) -> None:
+        """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
+        model, pattern = self.model, self.model.pattern
+        kernel, reason = choose_kernel(
+            device,
+            precision.compute,
+            pattern.head_dim,
+            pattern.masked(longest),
+            self.config.attention,
+        )
+        model.dtype, model.pattern = precision.compute, replace(pattern, kernel=kernel)
+        dense = self.quant == "none"
+        frozen = NAMES[model.dtype] if dense else f"{self.quant} linears, {NAMES[model.dtype]} rest"
+        chose(
+            "frozen", frozen, "as computed" if dense else "set by --quant, the adapter or the model"
+        )
+        chose("attention", kernel, reason)
+
+    def stream(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
+        return stream_weights(self.model, self.repo, device.name, self.quant, master, self.new_ids)
+
+    def load_for_use(self, longest: int) -> None:
+        """Everything that evaluation or generation needs. No master copy, as nothing trains."""
+        device, precision = choose_hardware(self.config)
+        self.attach_adapter()
+        self.configure(device, precision, longest)
+        for _ in self.stream(device, precision.compute):
+            pass

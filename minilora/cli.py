@@ -1,0 +1,128 @@
+"""Flags and TOML into a Config; errors into messages. Torch is imported only to run a command."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from minilora.config import OPTIONS, Names, checked, flag, kinds, read_toml
+from minilora.disk import Json
+from minilora.messages import InputError, RunFailed, nearest, note
+
+COMMANDS = {
+    "train": "Train a LoRA adapter.",
+    "evaluate": "Measure the loss on a data file.",
+    "generate": "Answer a prompt or a file of prompts, or chat.",
+    "merge": "Fold an adapter into its model.",
+    "preview": "Show the tokens that training would see and learn.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def parser_for(command: str) -> Parser:
+    """It knows every command's flags, so that one command line or file can serve them all."""
+    parser = Parser(
+        prog=f"minilora {command}",
+        usage="%(prog)s [FILE.toml] [flags]",
+        description=COMMANDS[command],
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("file", nargs="?", help="TOML whose keys are the flags' names; flags win")
+    for name, entry in OPTIONS.items():
+        types, words = kinds(name)
+        default = " ".join(entry.default) if isinstance(entry.default, tuple) else entry.default
+        shown = "" if default is None or default is False or default == "" else f" ({default})"
+        text = (entry.metadata["help"] + shown).replace("%", "%%")
+        how: Json = {"help": text if command in entry.metadata["commands"] else argparse.SUPPRESS}
+        if bool in types:
+            how["action"] = "store_true"
+        elif Names in types:
+            how |= {
+                "nargs": "+",
+                "action": "extend",
+                "metavar": "PATH" if "data" in name else "NAME",
+            }
+        else:
+            value = ["N"] if int in types or float in types else ["TEXT"] * (str in types)
+            how["metavar"] = "|".join(words + value)
+        parser.add_argument(flag(name), **how)
+    return parser
+
+
+def parse(command: str, arguments: list[str]) -> Json:
+    """The settings that the user gave for this command, checked."""
+    for argument in arguments:
+        if any("\ud800" <= character <= "\udfff" for character in argument):
+            raise InputError(f"The argument {argument!r} is not valid text. Use UTF-8.")
+    found, rest = parser_for(command).parse_known_args(arguments)
+    if unknown := [word.partition("=")[0] for word in rest if word.startswith("-")]:
+        valid = [flag(name) for name in OPTIONS if command in OPTIONS[name].metadata["commands"]]
+        raise InputError(f"{unknown[0]} is not a flag. Did you mean {nearest(unknown[0], valid)}?")
+    flags = vars(found)
+    file = flags.pop("file", None)
+    if rest or (file and not file.endswith(".toml") and not Path(file).is_file()):
+        raise InputError(
+            f"{(rest or [file])[0]!r} follows no flag, and is no TOML file. Put its flag before "
+            "it, and quotes around a value with spaces."
+        )
+    given = read_toml(Path(file).expanduser()) if file else {}
+    if "epochs" in flags and "steps" in given and "steps" not in flags:  # flags win
+        del given["steps"]
+    given |= {name: checked(name, value, flag(name)) for name, value in flags.items()}
+    if command != "train" and given.get("dry_run"):
+        raise InputError(f"{command} has no --dry-run. Drop it.")
+    if others := [name for name in given if command not in OPTIONS[name].metadata["commands"]]:
+        note(f"Not used by {command}: {' '.join(map(flag, others))}")
+    return {name: value for name, value in given.items() if name not in others}
+
+
+def run(arguments: list[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        lines = [f"  {name:<10}{text}" for name, text in COMMANDS.items()]
+        print("usage: minilora COMMAND [FILE.toml] [flags]\n", *lines, sep="\n")
+        return
+    if (command := arguments[0]) not in COMMANDS:
+        raise InputError(
+            f"{command!r} is not a command. Did you mean {nearest(command, COMMANDS)}?"
+        )
+    given = parse(command, arguments[1:])
+    try:
+        module = importlib.import_module(f"minilora.{command}")
+        from minilora.settings import settle
+        from minilora.step import out_of_memory
+    except ModuleNotFoundError as error:
+        raise RunFailed(
+            f"{error.name} is not installed for {sys.executable}. In a checkout, "
+            "`python scripts/quickstart.py` sets up .venv; then use .venv/bin/python."
+        ) from None
+    try:
+        getattr(module, command)(settle(given, training=command == "train"))
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunFailed) or not out_of_memory(error):
+            raise
+        raise RunFailed("Out of memory. Try --quant nf4, or smaller batches or rows.") from None
+
+
+def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console that cannot show all text
+    try:
+        run(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except (InputError, RunFailed) as error:
+        print(f"minilora: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\nminilora: interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
