@@ -1,0 +1,113 @@
+import functools
+import itertools
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+
+from minilora.cli import main
+from minilora.data.examples import Example
+from minilora.hub import Repo, locate
+from minilora.messages import InputError
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model("opt") is a tiny model's folder, shared by all tests. Edit only a `copy`."""
+
+    @functools.cache
+    def build(variant="llama", tokenizer="pieces"):
+        return tiny.write_model(tmp_path_factory.mktemp(variant), variant, tokenizer)
+
+    return build
+
+
+@pytest.fixture
+def copy(model, tmp_path):
+    return lambda *which: shutil.copytree(model(*which), tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    repo = Repo(locate("smollm2-135m"))
+    try:
+        repo.need("model.safetensors")
+    except InputError as error:
+        pytest.skip(str(error))
+    return repo.name
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tiny.write_rows(tmp_path / "rows.jsonl", tiny.some_rows(24))
+
+
+def arguments(words, flags):
+    result = list(map(str, words))
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        result += [f"--{name.replace('_', '-')}", *map(str, values)] * (value is not None)
+    return result
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process: cli("train", lr=1). A traceback fails the test."""
+
+    def run(*words, status=0, **flags):
+        capsys.readouterr()
+        if words[0] in ("train", "evaluate", "generate", "merge"):
+            flags = {"device": "cpu", "dtype": "fp32"} | flags
+        code = main(arguments(words, flags))
+        out, err = capsys.readouterr()
+        assert code == status, err
+        lines = [json.loads(line) for line in out.splitlines()] if flags.get("json") else None
+        return SimpleNamespace(out=out, err=err, json=lines)
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """The message with which a command refuses."""
+    return lambda *words, **flags: cli(*words, status=2, **flags).err.rpartition("minilora: ")[2]
+
+
+@pytest.fixture
+def train(cli, model, data, tmp_path):
+    """A short run with small settings. Returns its folder; `train.last` has what it printed."""
+    numbers = itertools.count()
+
+    def run(*words, **flags):
+        usual = {"model": model(), "data": data, "output": tmp_path / f"run{next(numbers)}"}
+        usual |= {"steps": 4, "batch_size": 4, "lr": 0.01, "eval_fraction": 0}
+        usual |= {} if "adapter" in flags else {"rank": 4, "alpha": 12}
+        run.last = cli("train", *words, **usual | flags)
+        return (usual | flags)["output"]
+
+    return run
+
+
+@pytest.fixture
+def preview(cli, model, tmp_path):
+    """The examples that rows, or a file, give. `preview.last` has what was printed."""
+
+    def run(rows, **flags):
+        path = tiny.write_rows(tmp_path / "given.jsonl", rows) if isinstance(rows, list) else rows
+        run.last = cli("preview", **{"model": model(), "data": path, "json": True} | flags)
+        return [Example(**line) for line in run.last.json]
+
+    return run

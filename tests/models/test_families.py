@@ -1,0 +1,76 @@
+import pytest
+import tiny
+import torch
+
+from minilora.models.rope import angles, frequencies
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_logits_match_transformers(model, variant):
+    # Longer than the window, than one chunk of masked queries, and than bf16 can count.
+    tiny.assert_same_logits(tiny.ours(model(variant)), tiny.theirs(model(variant)), length=600)
+
+
+@pytest.mark.hub
+def test_real_smollm2_matches_transformers(smollm2):
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(smollm2)
+    ids = tokenizer("A river runs past the mill, and the wheel turns all day. " * 8).input_ids
+    tiny.assert_same_logits(tiny.ours(smollm2), tiny.theirs(smollm2), tolerance=1e-3, ids=ids)
+
+
+def test_rope_settings_are_read_in_their_older_place_too(model, copy):
+    folder = copy("llama-3")
+    scaling = {key: value for key, value in tiny.LLAMA3.items() if key != "rope_theta"}
+    tiny.edit_json(
+        folder / "config.json", rope_parameters=..., rope_scaling=scaling, rope_theta=500
+    )
+    tiny.assert_same_logits(tiny.ours(folder), tiny.theirs(model("llama-3")), length=300)
+
+
+@pytest.mark.parametrize(
+    ("variant", "kind"), [("falcon", "RefinedWebModel"), ("falcon-40b", "RefinedWeb")]
+)
+def test_old_falcon_config_names(model, copy, variant, kind):
+    folder = copy(variant)
+    new = ("num_hidden_layers", "num_attention_heads", "num_kv_heads", "new_decoder_architecture")
+    old = {"model_type": kind, "n_layer": 2, "n_head": 6, "n_head_kv": 2}
+    tiny.edit_json(folder / "config.json", **dict.fromkeys(new, ...), **old)
+    tiny.assert_same_logits(tiny.ours(folder), tiny.theirs(model(variant)))
+
+
+def test_an_absent_mistral_window_is_4096_and_null_is_none(model, copy):
+    tiny.edit_json((folder := copy("mistral")) / "config.json", sliding_window=...)
+    assert tiny.ours(folder).pattern.window == 4096
+    assert tiny.ours(model("mistral-no-window")).pattern.window is None
+
+
+def test_rotary_angles_survive_a_cast_to_bf16(model):
+    cast = tiny.ours(model()).to(torch.bfloat16)
+    cos, sin = angles(cast.frequencies, torch.tensor([4095]), torch.bfloat16)
+    exact = 4095 * 10000 ** (-torch.arange(0, 8, 2, dtype=torch.float64) / 8)
+    torch.testing.assert_close(cos[0, 0, 4:].double(), exact.cos(), atol=2**-8, rtol=0)
+    torch.testing.assert_close(sin[0, 0, 4:].double(), exact.sin(), atol=2**-8, rtol=0)
+    assert cast.frequencies == frequencies({}, 8, 2048)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "mish"}, "'mish'"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"hidden_size": ...}, "lacks 'hidden_size'"),
+        ({"num_attention_heads": "six"}, "bad value"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name_without_weights(copy, refused, change, named):
+    tiny.edit_json((folder := copy()) / "config.json", **change)
+    (folder / "model.safetensors").unlink()
+    assert named in refused("train", model=folder)
