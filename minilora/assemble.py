@@ -4,6 +4,7 @@ All of it is checked on an empty model, so a mistake shows before any weights ar
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -77,11 +78,12 @@ class Assembly:
         tokenizer, known = load_tokenizer(other or self.repo), self.model.vocab
         if other is None:
             known = min(known, tokenizer.size)
-        elif has_tokenizer(self.repo):
-            old, new = load_tokenizer(self.repo).core.get_vocab(), tokenizer.core.get_vocab()
-            known = min(known, max(old.values()) + 1)
-            if moved := sum(new.get(token) != number for token, number in old.items()):
-                note(f"Warning: {moved:,} of the model's tokens have another id in {other.name}.")
+        else:
+            with suppress(InputError):  # an unusable one may be why another is given
+                old, new = load_tokenizer(self.repo).core.get_vocab(), tokenizer.core.get_vocab()
+                known = min(known, max(old.values()) + 1)
+                if moved := sum(new.get(token) != number for token, number in old.items()):
+                    note(f"Warning: {moved:,} of the model's tokens have other ids in this one.")
         if config.add_tokens:
             # A token that the chat template writes is structure, and no turn may forge it.
             template = template_file(config.chat_template) or tokenizer.chat_template or ""

@@ -2,9 +2,17 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+)
 
 from minilora.disk import Json, read_json
 from minilora.messages import InputError, nearest, note
@@ -73,11 +81,21 @@ class Repo:
     name: str  # as `locate` gives it
     revision: str | None = None
     kind: str = "model"
-    unreachable: bool = False  # learnt once, so that each absent file need not time out again
 
     @property
     def local(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @cached_property
+    def unreachable(self) -> Exception | None:
+        """Asked once: the client would retry for half a minute on each file that is not cached."""
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json", repo_type=self.kind))
+        except Exception as error:
+            if status(error) is None:
+                note(f"The Hub is offline or out of reach, so {self.name} comes from the cache.")
+                return error
+        return None
 
     def find(self, file: str, required: bool = False) -> Path | None:
         if self.local:
@@ -88,15 +106,12 @@ class Repo:
                 file,
                 repo_type=self.kind,
                 revision=self.revision,
-                local_files_only=self.unreachable,
+                local_files_only=self.unreachable is not None,
             )
             return Path(found)
         except errors.EntryNotFoundError as error:
-            if required or status(error) not in (None, 404):
+            if required or not (status(error) == 404 or self.unreachable):
                 raise self.refusal(file, error) from None
-            if status(error) is None and not (self.unreachable or constants.HF_HUB_OFFLINE):
-                note(f"The Hub cannot be reached, so {self.name} is read from the cache.")
-                self.unreachable = True
             return None
         except Exception as error:  # the client lets its HTTP library's own errors through
             raise self.refusal(file, error) from None
@@ -136,5 +151,5 @@ class Repo:
         elif constants.HF_HUB_OFFLINE:
             cause = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
         else:
-            cause = f"{error.__cause__ or error}. Check the connection and the free disk space"
+            cause = f"{self.unreachable or error.__cause__ or error}. Check the connection and the free disk space"
         return InputError(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")

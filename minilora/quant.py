@@ -80,9 +80,10 @@ class FourBitLinear(QuantLinear):
             ).add_(state["nested_offset"])
         # One block to a row: the AVX-512 kernel misreads blocks that straddle rows.
         count, block = self.out_features * self.in_features, state["blocksize"]
-        shape = torch.Size((1, count) if count % block else (count // block, block))
+        shape = torch.Size((1, count + count % 2) if count % block else (count // block, block))
         layout = bnb.QuantState(absmax, shape, None, block, state["quant_type"], dtype)
-        return bnb.dequantize_4bit(self.packed, layout).view(self.out_features, self.in_features)
+        flat = bnb.dequantize_4bit(self.packed, layout).view(-1)
+        return flat[:count].view(self.out_features, self.in_features)
 
 
 def quantize(weight: Tensor, kind: str) -> QuantLinear:

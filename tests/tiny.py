@@ -229,3 +229,30 @@ def environment(**more):
     """For a child process that is to import this checkout."""
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     return os.environ | {"PYTHONPATH": path} | more
+
+
+# Chat templates in the manner of real ones, written for these tests.
+NEWLINE = "{{ '\\n' }}"
+TEMPLATES = {
+    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+    f"{NEWLINE}{{% endfor %}}{{% if add_generation_prompt %}}<|im_start|>assistant{NEWLINE}"
+    "{% endif %}",
+    "llama-3": "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}<unk>\n\n"
+    "{% generation %}{{ m.content | trim }}{% endgeneration %}<|eot_id|>{% endfor %}"
+    "{{ '<|im_start|>assistant<unk>\\n\\n' if add_generation_prompt else '' }}",
+    "llama-2": "{% set has = messages[0].role == 'system' %}{% for m in messages[has | int:] %}"
+    "{% if m.role == 'user' %}{{ bos_token }}[INST] {% if has and loop.first %}<<SYS>>\n"
+    "{{ messages[0].content }}\n<</SYS>>\n\n{% endif %}{{ m.content }} [/INST]"
+    "{% else %}{{ ' ' + m.content + ' ' + eos_token }}{% endif %}{% endfor %}",
+    "mistral": "{{ bos_token }}{% for m in messages %}{% if m.role != loop.cycle('user', "
+    "'assistant') %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + eos_token }}"
+    "{% endfor %}",
+    # The system text moves to the last user turn, and vanishes once that is answered.
+    "unstable": "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'user' %}[INST]{% if loop.last and messages[0].role == 'system' %}"
+    "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
+    "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}",
+    "no-end-token": "{% for m in messages %}{{ m.role }}: {{ m.content + '\\n' }}{% endfor %}"
+    "{{ 'assistant: ' if add_generation_prompt else '' }}",
+}

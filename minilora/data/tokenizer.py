@@ -52,8 +52,11 @@ class Tokenizer:
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""
-        anchor, joined = self.encode("\n"), self.encode("\n" + text)
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.encode(text)
+        for anchor in ("\n", ".", "0"):  # any that does not fuse with it
+            before, joined = self.encode(anchor), self.encode(anchor + text)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.core.decode(list(ids), skip_special_tokens=False)

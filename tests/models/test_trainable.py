@@ -7,10 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
-)
 NEW = [f"<new{n}>" for n in range(20)]  # more than the spare rows
 
 
@@ -22,7 +18,7 @@ def test_added_tokens_train_and_load_in_peft(model, train, cli, tmp_path, varian
     data = tiny.write_rows(tmp_path / "new.jsonl", rows)
     table = "word_embeddings" if variant == "falcon" else "embed_tokens"
     flags = {"add_tokens": tokens, "unfreeze": [table, "lm_head"] if whole else None}
-    run = train(model=model(variant), data=data, steps=40, lr=0.01, **flags)
+    run = train(model=model(variant), data=data, steps=80, lr=0.004, **flags)
     assert cli("generate", adapter=run, prompt="<new18> 3").out == "<new19>\n"
     size = len(transformers.AutoTokenizer.from_pretrained(run))
     ours, reference = tiny.ours(adapter=run), peft.AutoPeftModelForCausalLM.from_pretrained(run)
@@ -82,7 +78,7 @@ def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tm
     head = weights["lm_head.weight"]
     head[4] = 0 if blank == "zero" else head[3]
     save_file(weights, folder / "model.safetensors")
-    (tmp_path / "chatml.jinja").write_text(CHATML)
+    (tmp_path / "chatml.jinja").write_text(tiny.TEMPLATES["chatml"])
     data = tiny.write_rows(
         tmp_path / "20.jsonl", [r | {"completion": "ok"} for r in tiny.some_rows(20)]
     )

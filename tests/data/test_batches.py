@@ -1,0 +1,56 @@
+import random
+
+import pytest
+import tiny
+
+from minilora.data.batches import make_batch, passes, step_indices
+from minilora.data.dataset import hold_out
+from minilora.data.examples import Example, Examples
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_batch_has_a_slot_for_each_distinct_prefix_and_passes_keep_every_row(seed):
+    rng = random.Random(seed)
+    examples = tiny.random_examples(rng, rng.randint(1, 9))
+    prefixes = {tuple(ids[:n]) for ids, _ in examples for n in range(1, len(ids))}
+    assert len(make_batch(examples).ids) == len(prefixes)
+    split = passes(examples, budget := rng.randint(1, 200))
+    assert sorted(row for rows in split for row in rows) == sorted(examples)
+    assert all(len(rows) == 1 or sum(len(ids) for ids, _ in rows) <= budget for rows in split)
+
+
+def test_each_epoch_is_another_order_of_all_rows():
+    epochs = [[i for n in (1, 2, 3) for i in step_indices(10, 4, 0, 3 * e + n)] for e in (0, 1)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10)) != epochs[0] != epochs[1]
+    assert step_indices(10, 4, None, 6) == [8, 9]
+
+
+@pytest.mark.parametrize(
+    ("count", "prompts", "fraction", "held"),
+    [
+        (19, 19, None, 0),
+        (100, 100, None, 5),
+        (9000, 9000, None, 200),
+        (1000, 1000, 0.3, 300),
+        (100, 50, None, 4),
+        (100, 5, None, 20),
+        (100, 1, 0.5, 0),
+        (100, 100, 0, 0),
+    ],
+)
+def test_the_split_is_seeded_and_keeps_a_prompt_on_one_side(count, prompts, fraction, held):
+    examples = Examples()
+    for n in range(count):
+        examples.append(Example([n % prompts, n], [False, True]), prompt_length=1)
+    train, rest = hold_out(examples, fraction, seed=0)
+    assert (len(train), len(rest)) == (count - held, held)
+    assert not {ids[0] for ids, _ in train} & {ids[0] for ids, _ in rest}
+    assert list(rest) == list(hold_out(examples, fraction, seed=0)[1])
+
+
+def test_preview_marks_counts_and_draws(cli, model, tmp_path):
+    rows = [{"prompt": "Say ", "completion": text} for text in ("yes", "yes", "a much longer one")]
+    data, held = (tiny.write_rows(tmp_path / f"{n}.jsonl", rows[:n]) for n in (3, 1))
+    result = cli("preview", model=model(), data=data, eval_data=held)
+    assert "<s>Say [[yes</s>]]" in result.out and " 2 " + "#" * 40 in result.out
+    assert "1 duplicates" in result.err and "1 also in training" in result.err

@@ -1,0 +1,62 @@
+"""Each recipe runs with only its model, data and length swapped, and its plan fits its card."""
+
+import json
+import re
+
+import pytest
+import tiny
+import transformers
+
+LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 32000}
+LLAMA |= {"num_attention_heads": 32, "intermediate_size": 11008, "max_position_embeddings": 4096}
+MISTRAL = LLAMA | {"model_type": "mistral", "intermediate_size": 14336, "sliding_window": None}
+FALCON = {"model_type": "falcon", "hidden_size": 4544, "num_hidden_layers": 32}
+FALCON |= {"num_attention_heads": 71, "vocab_size": 65024}
+OPT = {"model_type": "opt", "hidden_size": 768, "num_hidden_layers": 12, "ffn_dim": 3072}
+OPT |= {"num_attention_heads": 12, "vocab_size": 50272}
+GUANACO = {"text": "### Human: Say ok. ### Assistant: ok"}
+ALPACA = {"instruction": "Say ok.", "input": "", "output": "ok"}
+RECIPES = {  # the real model's config, and a row of its data
+    "opt-125m-int8": (OPT, {"author": "nobody", "quote": "Slow is smooth."}),
+    "llama-7b-qlora": (LLAMA, GUANACO),
+    "falcon-7b-qlora": (FALCON, GUANACO),
+    "llama-7b-new-tokens": (LLAMA, ALPACA),
+    "mistral-7b-alpaca": (MISTRAL, ALPACA),
+}
+
+
+def rows(row, tmp_path, repeat=1):
+    last = list(row)[-1]
+    many = [row | {last: f"{n} " + row[last] * repeat} for n in range(16)]
+    return tiny.write_rows(tmp_path / "data.jsonl", many)
+
+
+def test_no_recipe_is_left_out():
+    assert {path.stem for path in (tiny.ROOT / "configs").glob("*.toml")} == set(RECIPES)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_trains_reloads_and_generates(cli, model, tmp_path, name):
+    (about, row), recipe = RECIPES[name], tiny.ROOT / f"configs/{name}.toml"
+    base, flags = model(about["model_type"]), {"data": rows(row, tmp_path), "dtype": None}
+    if "new-tokens" in name:
+        extended = transformers.AutoTokenizer.from_pretrained(base)
+        extended.add_tokens(["Say", *(f"<{n}>" for n in range(30))])
+        flags["tokenizer"] = extended.save_pretrained("mine") and "mine"
+    cli("train", recipe, model=base, steps=12, output="run", **flags)
+    assert tiny.losses(tmp_path / "run")[-1] < tiny.losses(tmp_path / "run")[0]
+    assert cli(
+        "generate", recipe, model=base, adapter="run", max_new_tokens=2, json=True, **flags
+    ).json
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
+    (about, row), recipe = RECIPES[name], tiny.ROOT / f"configs/{name}.toml"
+    tiny.write_tokenizer(tmp_path / "m")
+    (tmp_path / "m/config.json").write_text(json.dumps(about))
+    flags = {"device": re.search(r"# Hardware: (\S+)", recipe.read_text())[1], "dtype": None}
+    data = rows(row, tmp_path, repeat=600)
+    (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
+    assert plan["fits"] and plan["attention"] == "efficient"
+    assert plan["grad_scaler"] == (flags["device"] != "a100")
