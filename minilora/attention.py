@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minilora.device import Device
+from minilora.kernels import TiledAttention
 from minilora.messages import InputError
 
 # Each list ends in math, which takes any call, so "No available kernel" cannot happen.
@@ -102,6 +103,8 @@ def on_device(values: list, device: torch.device | str) -> Tensor:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, kernel: str, mask: Tensor | None) -> Tensor:
     """[rows, heads, length, head_dim]; causal unless there is a mask."""
+    if q.is_cpu and q.dtype == torch.bfloat16 and kernel == "flash" and mask is None:
+        return TiledAttention.apply(q, k, v)
     repeats = q.shape[1] // k.shape[1]
     # Only flash takes fewer KV heads than query heads; the others would quietly fall to math.
     if repeats > 1 and (kernel != "flash" or mask is not None):

@@ -101,6 +101,7 @@ class Config:
     resume: bool = option(False, "train", "continue the run in --output")
     overwrite: bool = option(False, "train merge", "replace earlier results in --output")
     dry_run: bool = option(False, "train", "print the plan and stop; reads no weights")
+    compile: bool = option(False, "train", "fuse the norms and MLPs with torch.compile")
     shard: bool = option(False, "train", "under torchrun, spread the frozen layers over the ranks")
     report_to: Literal["tensorboard", "wandb"] | None = option(
         None, "train", "also send the metrics there")

@@ -151,5 +151,6 @@ class Repo:
         elif constants.HF_HUB_OFFLINE:
             cause = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
         else:
-            cause = f"{self.unreachable or error.__cause__ or error}. Check the connection and the free disk space"
+            truth = self.unreachable or error.__cause__ or error
+            cause = f"{truth}. Check the connection and the free disk space"
         return InputError(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")

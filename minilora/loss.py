@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from minilora.kernels import matmul
+
 LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
 
 
@@ -21,12 +23,12 @@ class FrozenHeadLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, size: int) -> Tensor:
         losses, gradients = [], []
         for h, target in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-            log_p = F.linear(h, weight).log_softmax(-1, dtype=torch.float32)  # [chunk, vocab]
+            log_p = matmul(h, weight).log_softmax(-1, dtype=torch.float32)  # [chunk, vocab]
             picked = log_p.gather(1, target)
             losses.append(-picked[:, 0])
             if ctx.needs_input_grad[0]:
                 error = log_p.exp_().scatter_(1, target, picked.expm1())
-                gradients.append(error.to(weight.dtype) @ weight)  # [chunk, hidden]
+                gradients.append(matmul(error.to(weight.dtype), weight.T))  # [chunk, hidden]
         if gradients:
             ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)

@@ -21,6 +21,7 @@ from minilora.distributed import World
 from minilora.lora import add_lora, lora_layers, targeted
 from minilora.memory import Plan, make_planner
 from minilora.messages import InputError, chose, note
+from minilora.models.decoder import Decoder
 from minilora.models.trainable import train_rows, trainable, unfreeze, untrained_tokens
 from minilora.optim import make_optimizer
 from minilora.precision import DTYPES, NAMES, Precision, choose_precision
@@ -92,6 +93,10 @@ def choose_what_trains(parts: Assembly) -> None:
     unfreeze(model, config.unfreeze, parts.quant)
     if not trainable(model) and not parts.new_ids:
         raise InputError("--targets none leaves nothing to train. Add --unfreeze, as in `all`.")
+    if config.compile and (config.shard or parts.quant != "none"):
+        raise InputError(
+            "--compile needs dense, unsharded layers. Drop it, or --quant and --shard."
+        )
     if config.shard and not lora_layers(model):
         raise InputError("--shard spreads a frozen base under LoRA. Drop it, or --targets none.")
 
@@ -160,6 +165,19 @@ def count_parameters(run: Run) -> tuple[int, int]:
     return trained, total
 
 
+def compile_layers(model: Decoder) -> None:
+    """All but attention, which depends on the rows. The rest sees only a number of tokens."""
+    try:
+        torch.compile(torch.sin)(torch.zeros(2, device=model.device))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"--compile does not work here ({cause}). Drop it.") from None
+    for layer in model.layers:
+        for module in layer.children():
+            if not hasattr(module, "head_dim"):
+                module.compile(dynamic=True)
+
+
 def start(run: Run, plan: Plan, world: World, state: Json) -> Learner:
     """Read the weights, and put the optimiser where the checkpoint left it."""
     model, tokenizer, master = run.parts.model, run.parts.tokenizer, run.precision.master
@@ -181,6 +199,8 @@ def start(run: Run, plan: Plan, world: World, state: Json) -> Learner:
     train_rows(model, [*new, *blank], master)
     count_parameters(run)
     model.train().checkpointing = plan.checkpointing
+    if run.config.compile:
+        compile_layers(model)
     params = trainable(model)
     scaler = torch.amp.GradScaler(run.device.kind, enabled=run.precision.scaler)
     optimizer = make_optimizer(list(params.values()), run.config)

@@ -5,26 +5,13 @@ dequantised to the dtype of whatever it multiplies, in forward and again in back
 """
 
 import json
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minilora.kernels import FrozenMatmul
+
 BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0}  # for a weight, with its share of the scales
-
-
-class FrozenMatmul(torch.autograd.Function):
-    """x @ W.T. Plain autograd would keep every dense W alive until backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: "QuantLinear") -> Tensor:
-        ctx.layer = layer
-        return F.linear(x, layer.dense(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.layer.dense(grad.dtype), None
 
 
 class QuantLinear(nn.Module):
@@ -47,7 +34,7 @@ class QuantLinear(nn.Module):
         raise NotImplementedError("a subclass knows how its weights are packed")
 
     def forward(self, x: Tensor) -> Tensor:
-        y = FrozenMatmul.apply(x, self)
+        y = FrozenMatmul.apply(x, self.dense)
         return y if self.bias is None else y + self.bias.to(x.dtype)
 
 

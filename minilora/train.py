@@ -14,6 +14,7 @@ from minilora.device import GIB, find_device
 from minilora.disk import write_text
 from minilora.distributed import join
 from minilora.evaluate import mean_loss
+from minilora.kernels import keep_freed_memory
 from minilora.log import Write, check_tracker, curve, open_log
 from minilora.memory import Plan
 from minilora.messages import InputError, RunFailed, chose, note
@@ -132,6 +133,7 @@ def train(config: Config) -> None:
         if config.dry_run:
             return
         learner = start(run, plan, world, state)
+        keep_freed_memory()
         if folder:
             if not state:
                 clear(folder)  # only now, when nothing is left to refuse

@@ -207,3 +207,21 @@ def test_smollm2_learns_the_bundled_sample(cli, smollm2, tmp_path):
     result = cli("train", model=smollm2, output="run", dtype=None)
     before, after = tiny.losses(tmp_path / "run", "eval_loss")
     assert after < before / 2 and """Answer after   '{"action": """ in result.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["llama", "opt"])
+def test_compiling_keeps_the_losses_and_keys_and_new_shapes_cost_nothing(train, model, variant):
+    from torch._dynamo.utils import counters
+
+    def graphs(**flags):
+        torch.compiler.reset()
+        counters.clear()
+        run = train(model=model(variant), compile=True, eval_fraction=0.2, **flags)
+        return run, counters["stats"]["unique_graphs"]
+
+    (_, few), (fast, many) = graphs(steps=1), graphs(steps=12)
+    plain = train(model=model(variant), steps=12, eval_fraction=0.2)
+    assert 1 < few == many
+    assert tiny.losses(fast) == pytest.approx(tiny.losses(plain), rel=1e-4)
+    assert load_file(fast / WEIGHTS).keys() == load_file(plain / WEIGHTS).keys()

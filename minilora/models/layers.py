@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minilora.kernels import FrozenMatmul, Normalise
 from minilora.messages import InputError
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
-    "swish": F.silu,
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
@@ -45,10 +45,17 @@ class Linear(nn.Module):
         self.bias = frozen(out_features) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), like(self.bias, x))
+        if (
+            self.weight.requires_grad
+            or not torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+        ):
+            return F.linear(x, self.weight.to(x.dtype), like(self.bias, x))
+        y = FrozenMatmul.apply(x, self.dense)
+        return y if self.bias is None else y.add_(self.bias.to(x.dtype))
 
-    def dense(self) -> Tensor:
-        return self.weight.float()
+    def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.weight.to(dtype)
 
 
 class Embedding(nn.Module):
@@ -80,6 +87,4 @@ class RMSNorm(nn.Module):
         self.eps, self.weight = eps, frozen(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = x.float()
-        h = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + self.eps)
-        return h.to(x.dtype) * self.weight.to(x.dtype)
+        return Normalise.apply(x, self.eps) * self.weight.to(x.dtype)

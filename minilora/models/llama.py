@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from minilora.attention import Attend, Pattern
 from minilora.disk import Json
+from minilora.kernels import SwiGLU
 from minilora.messages import InputError
 from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, Linear, RMSNorm, activation
+from minilora.models.layers import Embedding, Linear, RMSNorm
 from minilora.models.rope import Rope, frequencies, rotate
 
 
@@ -26,15 +27,14 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, s: Sizes, act: str, bias: bool) -> None:
+    def __init__(self, s: Sizes, bias: bool) -> None:
         super().__init__()
-        self.act = activation(act)
         self.gate_proj = Linear(s.hidden, s.mlp, bias)
         self.up_proj = Linear(s.hidden, s.mlp, bias)
         self.down_proj = Linear(s.mlp, s.hidden, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(SwiGLU.apply(self.gate_proj(x), self.up_proj(x)))
 
 
 class Layer(nn.Module):
@@ -43,7 +43,7 @@ class Layer(nn.Module):
         self.input_layernorm = RMSNorm(s.hidden, c["rms_norm_eps"])
         self.self_attn = Attention(s, c["attention_bias"])
         self.post_attention_layernorm = RMSNorm(s.hidden, c["rms_norm_eps"])
-        self.mlp = MLP(s, c["hidden_act"], c["mlp_bias"])
+        self.mlp = MLP(s, c["mlp_bias"])
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rope, attend)
@@ -56,6 +56,8 @@ class Llama(Decoder):
     def __init__(self, config: Json, window: int | None = None) -> None:
         defaults = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "max_position_embeddings": 2048}
         c: Json = defaults | {"attention_bias": False, "mlp_bias": False} | config
+        if c["hidden_act"] not in ("silu", "swish"):
+            raise InputError(f"hidden_act {c['hidden_act']!r} is not supported, only silu")
         hidden, heads = c["hidden_size"], c["num_attention_heads"]
         s = Sizes(
             hidden=hidden,

@@ -1,0 +1,232 @@
+"""The sides that benchmark.py starts, one to a process. Each imports only what it needs."""
+
+import io
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+Json = dict[str, Any]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LR, NEW_TOKENS = 2e-4, 48
+LOOP = ["--no-shuffle", "--eval-fraction", "0", "--schedule", "constant", "--warmup", "0"]
+
+
+def command(*arguments: object) -> list[Json]:
+    from minilora.cli import main
+
+    with redirect_stdout(io.StringIO()) as out:
+        if status := main([*map(str, arguments), "--json"]):
+            sys.exit(status)
+    return [json.loads(line) for line in out.getvalue().splitlines()]
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    began, result = time.perf_counter(), work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began, result
+
+
+def prepare(job: Json, folder: Path) -> Json:
+    """The batches, a starting adapter, the work that minilora really does, and the matmul rate."""
+    from minilora.data.batches import inputs, passes, share_prefixes
+    from minilora.data.examples import Example
+    from minilora.hub import Repo
+    from minilora.kernels import matmul
+    from minilora.lora import linears
+    from minilora.models.load import read_config, skeleton
+
+    flags = [*job["flags"], *LOOP]
+    (plan,) = command("train", *flags, "--dry-run")
+    command("train", *flags, "--steps", 1, "--lr", LR, "--output", folder / "start")
+    base = json.loads((folder / "start/adapter_config.json").read_text())["base_model_name_or_path"]
+    size, rows = int(flags[flags.index("--batch-size") + 1]), command("preview", *flags)
+    if len(rows) < size * job["count"]:
+        sys.exit(f"The data has {len(rows)} examples. Lower --steps or --batch-size.")
+    batches = [[Example(**row) for row in rows[n * size :][:size]] for n in range(job["count"])]
+    model, flops = skeleton(Repo(base), read_config(Repo(base))), 0
+    frozen = sum(model.get_parameter(f"{path}.weight").numel() for path in linears(model))
+    s, head = model.sizes, model.get_parameter("lm_head.weight").numel()
+    for examples in (rows for batch in batches[1:] for rows in passes(batch, plan["micro_tokens"])):
+        ids, paths = share_prefixes([inputs(example) for example in examples])
+        flops += len(ids) * (4 * frozen + 6 * plan["trainable"])
+        flops += sum(sum(example.trained) for example in examples) * 4 * head
+        flops += (
+            sum(len(path) ** 2 for path in paths) * 6 * s.heads * s.head_dim * len(model.layers)
+        )
+    side = 8192 if plan["device"].startswith("cuda") else 2048
+    x = torch.randn(side, side, dtype=DTYPES[plan["dtype"]], device=plan["device"])
+    rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(10))
+    facts = {key: plan[key] for key in ("device", "dtype", "quant")}
+    return facts | {"base": base, "batches": batches, "flops": flops, "matmul_rate": rate}
+
+
+def minilora(job: Json, folder: Path) -> None:
+    flags = [*job["flags"], *LOOP, "--steps", job["count"], "--lr", LR, "--overwrite"]
+    command("train", *flags, "--adapter", folder / "start", "--output", folder / "run")
+
+
+def preview(job: Json, folder: Path) -> None:
+    from minilora.cli import main
+
+    if status := main(["preview", *job["flags"]]):
+        sys.exit(status)
+
+
+def peft_model(job: Json, folder: Path) -> Any:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    options = {"dtype": DTYPES[job["dtype"]], "device_map": job["device"]}
+    if job["quant"] != "none":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_8bit=job["quant"] == "int8",
+            load_in_4bit=job["quant"] != "int8",
+            bnb_4bit_quant_type=job["quant"],
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=options["dtype"],
+        )
+    base = AutoModelForCausalLM.from_pretrained(job["base"], **options)
+    return PeftModel.from_pretrained(base, folder / "start", is_trainable=True).train()
+
+
+def log_step(folder: Path, loss: float, seconds: float) -> None:
+    (folder / "run").mkdir(exist_ok=True)
+    with open(folder / "run/metrics.jsonl", "a") as file:
+        file.write(json.dumps({"loss": loss, "seconds": seconds}) + "\n")
+
+
+def labels(ids: list[int], trained: list[bool]) -> list[int]:
+    return [token if target else -100 for token, target in zip(ids, trained, strict=True)]
+
+
+def trl(job: Json, folder: Path) -> None:
+    """SFTTrainer as it comes, but for the dtype, the order of rows and the schedule."""
+    from datasets import Dataset
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = time.perf_counter()
+
+        def on_log(self, *_: Any, logs: Json, **__: Any) -> None:
+            if "loss" in logs:
+                log_step(folder, float(logs["loss"]), time.perf_counter() - self.began)
+
+    rows = [{"input_ids": e[0], "labels": labels(*e)} for batch in job["batches"] for e in batch]
+    settings = SFTConfig(
+        str(folder / "trl"),
+        per_device_train_batch_size=len(job["batches"][0]),
+        max_steps=job["count"],
+        max_length=None,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        train_sampling_strategy="sequential",
+        bf16=job["dtype"] == "bf16",
+        fp16=job["dtype"] == "fp16",
+        use_cpu=job["device"] == "cpu",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    SFTTrainer(
+        peft_model(job, folder),
+        settings,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(job["base"]),
+        callbacks=[Clock()],
+    ).train()
+
+
+def padded(rows: list[list[int]], value: int, device: str, side: str = "right") -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side).to(device)
+
+
+def peft_passes(model: Any, batch: list, rows: int, job: Json, scaler: Any = None) -> float:
+    """Rows sorted by length. Padding is on the right, so no mask is needed."""
+    batch, device = sorted(batch, key=lambda example: len(example[0])), job["device"]
+    count, total = sum(sum(trained) for _, trained in batch), torch.zeros((), device=device)
+    for start in range(0, len(batch), rows):
+        some = batch[start : start + rows]
+        ids = padded([example[0] for example in some], 0, device)
+        wanted = padded([labels(*example) for example in some], -100, device)
+        with torch.autocast(ids.device.type, DTYPES[job["dtype"]], job["dtype"] != "fp32"):
+            loss = model(ids, labels=wanted, num_items_in_batch=count, use_cache=False).loss
+        (scaler.scale(loss) if scaler else loss).backward()
+        total += loss.detach()
+    return total.item()
+
+
+def peft_search(job: Json, folder: Path) -> Json:
+    model, batch = peft_model(job, folder), job["batches"][1]
+    peft_passes(model, batch[:1], 1, job)
+    sizes = [n for n in (1, 2, 4, 8, 16, 32, 64) if n <= len(batch)][-4:]
+    return {"rows": min(sizes, key=lambda n: timed(lambda: peft_passes(model, batch, n, job))[0])}
+
+
+def peft(job: Json, folder: Path) -> None:
+    """A bare loop with no checkpointing and fused AdamW. glibc is told to keep freed memory."""
+    model = peft_model(job, folder)
+    params = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(params, LR, weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(params[0].device.type, enabled=job["dtype"] == "fp16")
+    for batch in job["batches"]:
+        began = time.perf_counter()
+        loss = peft_passes(model, batch, job["rows"], job, scaler)
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        log_step(folder, loss, time.perf_counter() - began)
+
+
+def prompt_batches(job: Json) -> list[list[list[int]]]:
+    return [[ids[: trained.index(True)] for ids, trained in batch] for batch in job["batches"]]
+
+
+def minilora_generate(job: Json, folder: Path) -> Json:
+    from minilora.assemble import Assembly
+    from minilora.generate import complete
+    from minilora.settings import settle
+
+    given = {"adapter": str(folder / "start"), "max_new_tokens": NEW_TOKENS}
+    parts = Assembly(settle(given | {key: job[key] for key in ("device", "dtype")}))
+    form = parts.format([])
+    parts.load_for_use(1)
+    seconds, answers = timed(
+        lambda: [complete(parts.model, form, batch, parts.config) for batch in prompt_batches(job)]
+    )
+    return {"seconds": seconds, "texts": [text for batch in answers for text, _ in batch]}
+
+
+def peft_generate(job: Json, folder: Path) -> Json:
+    from transformers import AutoTokenizer
+
+    model, tokenizer = peft_model(job, folder).eval(), AutoTokenizer.from_pretrained(job["base"])
+
+    def answer(prompts: list[list[int]]) -> list[str]:
+        ids = padded(prompts, -1, job["device"], "left")
+        options = {"attention_mask": ids >= 0, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+        made = model.generate(ids.clamp(min=0), pad_token_id=tokenizer.eos_token_id, **options)
+        return tokenizer.batch_decode(made[:, ids.shape[1] :], skip_special_tokens=True)
+
+    seconds, answers = timed(lambda: [answer(batch) for batch in prompt_batches(job)])
+    return {"seconds": seconds, "texts": [text for batch in answers for text in batch]}
+
+
+if __name__ == "__main__":
+    place = Path(sys.argv[2])
+    result = globals()[sys.argv[1]](json.loads((place / "job.json").read_text()), place) or {}
+    gpu_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    (place / "result.json").write_text(json.dumps(result | {"gpu_bytes": gpu_bytes}))
