@@ -16,10 +16,11 @@ from minilora.adapter import load_adapter
 from minilora.attention import choose_kernel
 from minilora.config import Config
 from minilora.data.chat import Format, choose_template, template_file
-from minilora.data.dataset import Source, read_examples, split
+from minilora.data.dataset import Source, read_examples
 from minilora.data.examples import Examples
+from minilora.data.split import split
 from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
-from minilora.device import Device, find_device
+from minilora.device import Device, choose_device
 from minilora.hub import Repo
 from minilora.messages import InputError, chose, note
 from minilora.models.load import Family, read_config, resize, skeleton, stored_quant, stream_weights
@@ -27,15 +28,9 @@ from minilora.precision import NAMES, Precision, choose_precision
 from minilora.settings import read_record
 
 
-def choose_hardware(config: Config) -> tuple[Device, Precision]:
-    device, reason = find_device(config.device, planning=config.dry_run)
-    precision, why = choose_precision(device, config.dtype, config.master_dtype)
-    chose("device", device.name, reason)
-    chose("compute", NAMES[precision.compute], why)
-    return device, precision
-
-
 class Assembly:
+    """Its `config` has the length and the quantisation decided."""
+
     def __init__(self, config: Config, family: Family | None = None) -> None:
         self.repo = Repo(str(config.model), config.revision)
         if config.revision and self.repo.local:
@@ -51,9 +46,7 @@ class Assembly:
             )
         limit = model.sizes.positions
         if (config.max_length or 0) > limit:
-            raise InputError(
-                f"--max-length is {config.max_length}; this model takes at most {limit}."
-            )
+            raise InputError(f"This model takes at most {limit} tokens. Lower --max-length.")
         self.max_length, self.quant = config.max_length or min(1024, limit), config.quant or stored
         self.config = replace(config, max_length=self.max_length, quant=self.quant)  # type: ignore[arg-type]
         self.record = read_record(config.adapter)
@@ -142,29 +135,25 @@ class Assembly:
 
     def configure(self, device: Device, precision: Precision, longest: int) -> None:
         """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
-        model, pattern = self.model, self.model.pattern
-        kernel, reason = choose_kernel(
-            device,
-            precision.compute,
-            pattern.head_dim,
-            pattern.masked(longest),
-            self.config.attention,
-        )
-        model.dtype, model.pattern = precision.compute, replace(pattern, kernel=kernel)
-        dense = self.quant == "none"
-        frozen = NAMES[model.dtype] if dense else f"{self.quant} linears, {NAMES[model.dtype]} rest"
-        chose(
-            "frozen", frozen, "as computed" if dense else "set by --quant, the adapter or the model"
-        )
+        dtype, pattern, asked = precision.compute, self.model.pattern, self.config.attention
+        masked = pattern.masked(longest)
+        kernel, reason = choose_kernel(device, dtype, pattern.head_dim, masked, asked)
+        self.model.dtype, self.model.pattern = dtype, replace(pattern, kernel=kernel)
+        if self.quant == "none":
+            chose("frozen", NAMES[dtype], "the compute type, as there is no --quant")
+        else:
+            chose("frozen", f"{self.quant} linears", "set by --quant, the adapter or the model")
         chose("attention", kernel, reason)
 
     def stream(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
         return stream_weights(self.model, self.repo, device.name, self.quant, master, self.new_ids)
 
-    def load_for_use(self, longest: int) -> None:
-        """Everything that evaluation or generation needs. No master copy, as nothing trains."""
-        device, precision = choose_hardware(self.config)
+    def load_for_use(self, longest: int, master: torch.dtype | None = None) -> None:
+        """Read the weights, for a command or a notebook that has no memory plan to make."""
+        device = choose_device(self.config.device)
+        precision, reason = choose_precision(device, self.config.dtype)
+        chose("compute", NAMES[precision.compute], reason)
         self.attach_adapter()
         self.configure(device, precision, longest)
-        for _ in self.stream(device, precision.compute):
+        for _ in self.stream(device, master or precision.compute):
             pass

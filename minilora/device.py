@@ -1,6 +1,8 @@
 """A small description of the hardware. Every choice is a pure function of it."""
 
+import ctypes
 import os
+import platform
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from minilora.messages import InputError, nearest
+from minilora.messages import InputError, chose, nearest
 
 GIB = 2**30
 # Cards that --dry-run can plan for: compute capability and usable GiB.
@@ -27,6 +29,7 @@ class Device:
     capability: tuple[int, int] = (0, 0)  # CUDA only
     native_bf16: bool = False  # emulated bf16 runs too, but slowly, so it does not count
     memory: float = float("inf")  # bytes that this process may use
+    used: int = 0  # of those, what it holds before any weights
 
     @property
     def kind(self) -> str:
@@ -75,6 +78,12 @@ def find_device(requested: str, planning: bool = False) -> tuple[Device, str]:
     return found, f"{reason}: {torch.cuda.get_device_name(index)}"
 
 
+def choose_device(requested: str, planning: bool = False) -> Device:
+    device, reason = find_device(requested, planning)
+    chose("device", device.name, reason)
+    return device
+
+
 def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
     """A binary (sm_) serves later cards of its generation; PTX (compute_) serves all later ones."""
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
@@ -101,6 +110,25 @@ def counters(path: Path) -> dict[str, int]:
 def resident(peak: bool = False) -> int:
     """Bytes that this process holds, or held at most. 0 where the system does not tell."""
     return counters(Path("/proc/self/status")).get("VmHWM" if peak else "VmRSS", 0) * 1024
+
+
+def tune_allocator(roomy: bool) -> None:
+    """With room, glibc keeps what is freed, so that no step faults its pages in again.
+
+    Without, it hands each large block straight back, so that holes in the heap cost nothing.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_trim_threshold, 2**31 - 1 if roomy else 2**22)
+        mallopt(m_mmap_threshold, 2**18)
+        mallopt(m_mmap_max, 0 if roomy else 2**16)
+
+
+def peak_memory(device: Device) -> int:
+    if device.kind == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return resident(peak=True) if device.kind == "cpu" else 0
 
 
 def host_memory(root: Path = Path("/")) -> float:

@@ -59,6 +59,9 @@ class World:
             dist.all_reduce(value)
         return value
 
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag))
+
     def sum_gradients(self, params: Sequence[nn.Parameter]) -> None:
         if self.size > 1:
             grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]

@@ -11,10 +11,11 @@ from minilora.config import Config
 from minilora.data.batches import make_batch
 from minilora.data.dataset import open_files
 from minilora.data.examples import Examples
+from minilora.device import tune_allocator
 from minilora.distributed import World
-from minilora.memory import BEST_PASS
 from minilora.messages import RunFailed, chose
 from minilora.models.decoder import Decoder
+from minilora.plan import BEST_PASS
 from minilora.step import token_losses
 
 ROWS_AT_ONCE = 256  # are sorted into passes together, so that many share their prefixes
@@ -39,6 +40,7 @@ def evaluate(config: Config) -> None:
     parts = Assembly(config)
     examples = parts.examples(sources, parts.format(sources), config.max_rows)
     parts.load_for_use(max(examples.lengths()))
+    tune_allocator(roomy=True)
     if not isinstance(size := config.micro_tokens, int):
         size = min(BEST_PASS[parts.model.device.type], 4096)
         chose("micro-tokens", size, "a good size for this device")

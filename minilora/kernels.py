@@ -3,9 +3,7 @@
 Each computes what its docstring says and nothing else, and has a plain twin in the tests.
 """
 
-import ctypes
 import functools
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -120,11 +118,3 @@ class TiledAttention(torch.autograd.Function):
             dv[:, :end] += p.mT @ g
         dq = dq.mul_(q.shape[-1] ** -0.5).flatten(1, 2)
         return dq, dk.to(k.dtype).view(shape), dv.to(v.dtype).view(shape)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and each step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_mmap_max, 0)

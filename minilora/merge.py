@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from minilora.assemble import Assembly
 from minilora.config import Config
 from minilora.data.chat import Format
-from minilora.device import find_device
+from minilora.device import choose_device, tune_allocator
 from minilora.disk import replacing, write_json, write_text
 from minilora.lora import LoRALinear
 from minilora.messages import InputError, RunFailed, chose
@@ -132,8 +132,9 @@ def merge(config: Config) -> None:
             else f"the dequantised {parts.quant} weights"
         )
         chose("merging into", into, "as the adapter records, or --quant")
-        device, reason = find_device(config.device)
-        chose("device", device.name, reason)
+        device = choose_device(config.device)
+
+        tune_allocator(roomy=False)
 
         def one_at_a_time() -> Iterator[nn.Module]:
             for layer in parts.stream(device, torch.float32):

@@ -31,6 +31,8 @@ def results(folder: Path) -> list[Path]:
 
 def clear(folder: Path) -> None:
     """Remove earlier results, and nothing else. The checkpoint first, so none outlives its run."""
+    if not any(any(folder.glob(sign)) for sign in ("run.toml", "adapter_*", "model*.safetensors")):
+        return  # a config.json or best/ on its own is somebody else's
     for path in sorted(results(folder), key=lambda path: path.name != "checkpoint"):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

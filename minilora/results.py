@@ -18,10 +18,25 @@ from minilora.generate import complete
 from minilora.log import curve
 from minilora.lora import lora_layers
 from minilora.merge import write_model
+from minilora.messages import note
 from minilora.output import CARD_MARK, results
 from minilora.precision import NAMES
-from minilora.prepare import Run
+from minilora.run import Run
 from minilora.settings import write_record
+
+CARD = f"""---
+pipeline_tag: text-generation
+library_name: {{library}}
+---
+
+# {{title}}
+
+Trained {CARD_MARK}. Try it with `minilora generate {{option}} FOLDER`.
+
+| | |
+|---|---|
+{{table}}
+"""
 
 
 def save_with_format(folder: Path, parts: Assembly, form: Format) -> None:
@@ -67,24 +82,13 @@ def model_card(run: Run) -> str:
             facts[name] = (
                 f"{points[0][1]:.4f} at first, {points[-1][1]:.4f} at step {points[-1][0]}"
             )
-    header = [
-        "pipeline_tag: text-generation",
-        f"library_name: {'peft' if layers else 'transformers'}",
-    ]
-    header += [f"base_model: {base}"] * (not repo.local)
     kind, option = ("A LoRA adapter for", "--adapter") if layers else ("A fine-tune of", "--model")
-    table = [f"| {name} | {value} |" for name, value in facts.items()]
-    lines = ["---", *header, "---", "", f"# {kind} {base}", "", f"Trained {CARD_MARK}.", ""]
-    lines += [
-        "| | |",
-        "|---|---|",
-        *table,
-        "",
-        "```sh",
-        f"minilora generate {option} FOLDER",
-        "```",
-    ]
-    return "\n".join(lines) + "\n"
+    return CARD.format(
+        library=("peft" if layers else "transformers") + f"\nbase_model: {base}" * (not repo.local),
+        title=f"{kind} {base}",
+        table="\n".join(f"| {name} | {value} |" for name, value in facts.items()),
+        option=option,
+    )
 
 
 def sample_prompt(run: Run) -> list[int]:
@@ -127,6 +131,10 @@ def first_prompt(run: Run) -> str:
 def summarise(folder: Path, run: Run, answer_after: str | None) -> None:
     losses, chosen, lines = curve(run.history, "eval_loss"), folder, []
     adapter = bool(lora_layers(run.parts.model))
+    if run.step < run.steps:
+        note(f"Stopped at step {run.step}: no lower held-out loss for --patience steps.")
+    if not curve(run.history, "grad_norm"):
+        note("Warning: every step overflowed while the loss scale settled. Train for longer.")
     if losses:
         lines.append(f"Held-out loss  {losses[0][1]:.4f} before, {losses[-1][1]:.4f} after")
     if answer_after is not None:

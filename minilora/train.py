@@ -6,39 +6,36 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from minilora import checkpoint
 from minilora.config import Config, to_toml
-from minilora.device import GIB, find_device
+from minilora.device import GIB, choose_device, peak_memory
 from minilora.disk import write_text
 from minilora.distributed import join
 from minilora.evaluate import mean_loss
-from minilora.kernels import keep_freed_memory
 from minilora.log import Write, check_tracker, curve, open_log
-from minilora.memory import Plan
-from minilora.messages import InputError, RunFailed, chose, note
-from minilora.models.trainable import train_rows
+from minilora.messages import InputError, RunFailed, chose
 from minilora.optim import learning_rate
 from minilora.output import claim, clear
+from minilora.plan import Plan
 from minilora.precision import NAMES
-from minilora.prepare import Run, count_parameters, plan_memory, save_state, set_up, start
 from minilora.results import command, sample_answer, save_weights, summarise
+from minilora.run import Run, plan_memory, set_up
 from minilora.settings import with_absolute_paths
+from minilora.start import add_token_rows, count_parameters, save_state, start
 from minilora.step import LOWEST_SCALE, Learner, finite_or_none, train_step
 
 HOPELESS_STEPS = 5  # overflows in a row that no lower loss scale can cure
 
 
 def loop(run: Run, learner: Learner, folder: Path | None, log: Write) -> bool:
-    """Step to the end, and return True; or False if asked to stop. Only one rank has a folder."""
+    """Step to the end and return True, or False if asked to stop. Only one rank has a folder."""
     config, saved_at, overflows = run.config, time.monotonic(), 0
     eval_every = max(50, run.steps // 10) if config.eval_every is None else config.eval_every
     if not run.history:
         assess(run, learner, folder, log)
     with checkpoint.catching_signals() as signalled:
         while run.step < run.steps and not out_of_patience(run):
-            step, last = run.step + 1, run.step + 1 == run.steps
+            step = run.step + 1
             lr = learning_rate(config, step, run.steps)
             record = train_step(learner, run.examples_of(step), lr, step, config)
             log(record)
@@ -46,21 +43,25 @@ def loop(run: Run, learner: Learner, folder: Path | None, log: Write) -> bool:
             # While there is a loss scale to lower, an overflow is how the right scale is found.
             hopeless = "skipped" in record and learner.scaler.get_scale() <= LOWEST_SCALE
             overflows = overflows + 1 if hopeless else 0
-            if overflows >= HOPELESS_STEPS or (last and record["loss"] is None):
+            if overflows >= min(HOPELESS_STEPS, run.steps):
                 raise diverged(run)
-            if last or (eval_every and step % eval_every == 0):
+            if step == run.steps or every(step, eval_every):
                 assess(run, learner, folder, log)
 
-            asked = torch.tensor(float(signalled.is_set()), device=learner.model.device)
-            stop = bool(learner.world.sum(asked)) and not last
-            due = time.monotonic() - saved_at + record["seconds"] > checkpoint.SECONDS
-            due = due or bool(config.save_every and step % config.save_every == 0)
-            if folder and (stop or (due and record["loss"] is not None and not hopeless)):
+            if learner.world.any(signalled.is_set()) and step < run.steps:
+                return False
+            overdue = time.monotonic() - saved_at + record["seconds"] > checkpoint.SECONDS
+            sound = record["loss"] is not None and not hopeless
+            if folder and sound and (overdue or every(step, config.save_every)):
                 save_state(folder, run, learner)
                 saved_at = time.monotonic()
-            if stop:
-                return False
+    if run.history[-1].get("loss", 0) is None:  # and no held-out loss vouches for the weights
+        raise diverged(run)
     return True
+
+
+def every(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)
 
 
 def assess(run: Run, learner: Learner, folder: Path | None, log: Write) -> None:
@@ -91,9 +92,9 @@ def diverged(run: Run) -> RunFailed:
     )
 
 
-def show_plan(run: Run, plan: Plan, fits: bool) -> None:
-    train_rows(run.parts.model, run.parts.new_ids, run.precision.master)
-    trained, total = count_parameters(run)
+def show_plan(run: Run, plan: Plan) -> None:
+    add_token_rows(run, {})
+    trained, total = count_parameters(run.parts.model)
     facts = {
         "parameters": total,
         "trainable": trained,
@@ -108,7 +109,7 @@ def show_plan(run: Run, plan: Plan, fits: bool) -> None:
         "checkpointing": plan.checkpointing,
         **{f"{name}_gib": round(size / GIB, 3) for name, size in plan.parts.items()},
         "peak_gib": round(plan.peak / GIB, 3),
-        "fits": fits,
+        "fits": plan.fits,
     }
     lines = (f"{name:<17}{value}" for name, value in facts.items())
     print(json.dumps(facts) if run.config.json else "\n".join(lines))
@@ -116,8 +117,7 @@ def show_plan(run: Run, plan: Plan, fits: bool) -> None:
 
 def train(config: Config) -> None:
     check_tracker(config.report_to)
-    device, reason = find_device(config.device, planning=config.dry_run)
-    chose("device", device.name, reason)
+    device = choose_device(config.device, planning=config.dry_run)
     with (
         join(device, config.shard, config.dry_run) as world,
         claim(config) if world.first and not config.dry_run else nullcontext() as folder,
@@ -127,13 +127,12 @@ def train(config: Config) -> None:
         run = set_up(config, device, state)
         plan, problem = plan_memory(run, world, state)
         if config.dry_run and world.first:
-            show_plan(run, plan, fits=not problem)
+            show_plan(run, plan)
         if problem:
             raise InputError(problem)
         if config.dry_run:
             return
         learner = start(run, plan, world, state)
-        keep_freed_memory()
         if folder:
             if not state:
                 clear(folder)  # only now, when nothing is left to refuse
@@ -143,16 +142,15 @@ def train(config: Config) -> None:
             run.answer_before = sample_answer(run)
         with open_log(run.config, folder, run.history, run.steps) as log:
             finished = loop(run, learner, folder, log)
-        if not finished:
-            again = command("train", "--output", folder, "--resume")
-            raise RunFailed(f"Stopped after step {run.step}, and saved. To go on:\n  {again}")
-        if run.step < run.steps:
-            note(f"Stopped at step {run.step}: no lower held-out loss for --patience steps.")
-        if all("skipped" in record for record in run.history if "loss" in record):
-            note("Warning: every step overflowed while the loss scale settled. Train for longer.")
         if folder:
             save_state(folder, run, learner)
             save_weights(folder, run, card=not len(run.held_out))
+        if not world.from_first(finished):  # the others wait here until all is saved
+            again = command("train", "--output", folder, "--resume")
+            saved = f", and saved. To go on:\n  {again}" if folder else "."
+            raise RunFailed(f"Stopped after step {run.step}{saved}")
         answer_after = sample_answer(run)
+        if peak := peak_memory(device):
+            chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
         if folder:
             summarise(folder, run, answer_after)

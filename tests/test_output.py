@@ -22,6 +22,12 @@ def test_earlier_results_are_kept_until_a_run_is_sure_to_start(train):
     assert (run / "notes.txt").read_text() == (run / "README.md").read_text() == "mine"
 
 
+def test_overwrite_spares_files_that_only_share_a_name_with_results(train, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    train(output=tmp_path, overwrite=True)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
 def test_a_folder_that_cannot_be_written_is_refused_before_the_model_is_read(refused, data):
     assert "Cannot write to" in refused("train", model=".", output=data / "run")
 

@@ -27,6 +27,7 @@ PLAIN = r"""{%- for m in messages %}
 {{- eos_token if m.role == 'assistant' else '' }}
 {%- endfor %}
 {{- '\n\n### Assistant:\n' if add_generation_prompt else '' }}"""
+BOS = "{{- bos_token }}"
 MARK = "\ufdd2"  # stands in for a turn's content, to see what the template puts around it
 
 Pieces = list[str]  # untrained text, an answer, untrained text, an answer, ... untrained text
@@ -43,7 +44,7 @@ def template_file(choice: str | None) -> str | None:
 def choose_template(config: Config, tokenizer: Tokenizer, literal: bool) -> tuple[str, str]:
     """The template's source and the reason. `literal`: the rows bring their own format."""
     choice, own = config.chat_template, tokenizer.chat_template
-    bos = "{{- bos_token }}" * bool(tokenizer.bos)
+    bos = BOS * bool(tokenizer.bos)
     if (source := template_file(choice)) is not None:
         return source, f"the chat template in {choice}"
     if choice == "model" and not own:
@@ -67,30 +68,29 @@ class Format:
         self.config, self.tokenizer, self.source = config, tokenizer, source
         self.today = today  # some templates write the date, which must not move under a run
         self.pattern = patterns(config)[0]
-        eos_id = tokenizer.special.get(
-            tokenizer.roles.get("eos_token", ""), next(iter(stops), None)
-        )
-        if eos_id is None:
-            raise InputError(
-                "The model names no EOS token. Set eos_token in tokenizer_config.json."
-            )
-        self.eos_id, self.eos = eos_id, tokenizer.decode([eos_id])
+        named = tokenizer.special.get(tokenizer.roles.get("eos_token", ""))
+        if not (stops := stops if named is None else [named, *stops]):
+            raise InputError("The model names no EOS. Set eos_token in tokenizer_config.json.")
+        self.eos = tokenizer.decode(stops[:1])
         tokens = tokenizer.roles | {"eos_token": self.eos}
         tokens |= {"bos_token": tokenizer.bos} if tokenizer.bos else {}
         self.template = compile_template(source, today, tokens)
-        probe = Conversation(
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
-        )
-        _, shown, self.closing = self.render(probe, 2).partition(MARK)
+        # The first special token after an answer is the one that ends a turn.
+        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
+        _, shown, self.closing = self.render(Conversation(probe), 2).partition(MARK)
         if not shown:
             raise InputError("The chat template leaves out the answer. Give another template.")
-        found = tokenizer.spelling.search(self.closing)
-        self.end_of_turn = found[0] if found else self.eos
-        self.stops = list(
-            dict.fromkeys([tokenizer.special[found[0]] if found else eos_id, eos_id, *stops])
-        )
-        self.ends = [text for text, n in tokenizer.special.items() if n in self.stops]
-        self.spelt_ends = (*self.ends, *map(tokenizer.escape, self.ends))
+        end_of_turn = [tokenizer.special[t] for t in tokenizer.spelling.findall(self.closing)[:1]]
+        self.stops = list(dict.fromkeys(end_of_turn + stops))
+        self.ends = [
+            text
+            for n in self.stops
+            for text in [tokenizer.decode([n])]
+            if text in tokenizer.special
+        ]
+        # Data made for a base model ends in its EOS, which its chat model no longer calls that.
+        spelt = self.ends + [text for text in tokenizer.special if re.search("end_?of_?text", text)]
+        self.spelt_ends = (*spelt, *map(tokenizer.escape, spelt))
 
     def render(self, chat: Conversation, turns: int, prompt: bool = False) -> str:
         """The first `turns` turns, and with `prompt` what invites an answer."""
@@ -126,10 +126,8 @@ class Format:
     def user_turn(self, text: str) -> Json:
         """A bare prompt as a turn. Under --prompt-template it takes the first field's place."""
         text = self.tokenizer.escape(text)
-        return {
-            "role": "user",
-            "content": text.join(self.pattern.around()) if self.pattern else text,
-        }
+        content = text.join(self.pattern.around()) if self.pattern else text
+        return {"role": "user", "content": content}
 
     def bare_prompt(self, text: str) -> Conversation:
         return Conversation([self.user_turn(text)])
@@ -159,6 +157,8 @@ class Format:
                 texts, done = [*texts, []], ""
             texts[-1] += [prompt[len(done) :], answer]
             done = prompt + answer
+        if chat.tools and "tools" not in self.source:
+            raise InputError("this chat template would drop its tools. Give one that renders them.")
         if texts and turn["role"] != "assistant":
             rendered = self.render(chat, len(chat.messages))
         tails = [""] * (len(texts) - 1) + [rendered[len(done) :] * rendered.startswith(done)]
@@ -182,17 +182,19 @@ class Format:
                     "it has tool calls, which this chat template does not render. Give a "
                     "--chat-template that does, or write the calls as text."
                 )
-        for end in (self.end_of_turn, *self.ends):
+        for end in (*self.ends, self.eos):
             if end in answer:
                 return prompt, answer[: answer.rindex(end) + len(end)]
         return prompt, answer.removesuffix(self.closing) + self.eos  # or it could never stop
 
     def portable(self) -> str:
         """One template that does it all, --system and --prompt-template too, for other tools."""
-        steps = []
+        steps, source, bos = [], self.source, self.tokenizer.bos
         if self.pattern:
             pieces = [json.dumps(piece, ensure_ascii=False) for piece in self.pattern.around()]
             content = " ~ m.content ~ ".join(pieces)
+            if bos and self.pattern.around()[0].startswith(bos):
+                source = source.removeprefix(BOS)
             steps.append(
                 "{%- set new = namespace(turns=[]) %}{%- for m in messages %}"
                 f"{{%- set m = dict(m, content={content}) if m.role == 'user' else m %}}"
@@ -204,13 +206,7 @@ class Format:
                 f"{{%- set messages = ([] if messages[0].role == 'system' else [{turn}]) "
                 "+ messages %}"
             )
-        if (
-            self.tokenizer.bos
-            and self.pattern
-            and self.pattern.around()[0].startswith(self.tokenizer.bos)
-        ):
-            return "".join(steps) + self.source.removeprefix("{{- bos_token }}")
-        return "".join(steps) + self.source
+        return "".join(steps) + source
 
 
 def readable(text: str) -> str:

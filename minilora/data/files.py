@@ -124,4 +124,4 @@ def decode(name: str, data: bytes) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{name}, line {line}: a zero byte, so not text. Save it as UTF-8 text.")
-    return re.sub(r"\r\r?\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return re.sub(r"\r{1,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))

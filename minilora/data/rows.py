@@ -16,6 +16,7 @@ from minilora.messages import InputError, note
 MAX_ROW = 2**24  # characters; a plain text file may be longer
 MAX_DEPTH = 64
 GAP = re.compile(r"[\s\ufeff]*")
+HALF, ESCAPED_HALF = re.compile("[\ud800-\udfff]"), re.compile(r"\\u[dD][89a-fA-F]")
 Fits = Callable[[Iterable[str]], bool]  # are these the columns of a usable row?
 Found = Iterator[tuple[int | None, Any]]  # each value, after the line that it starts on
 
@@ -43,7 +44,7 @@ def column(name: object) -> str:
 
 
 def read_rows(name: str, path: Path, fits: Fits) -> Iterator[Row]:
-    kind, row = kind_of(name), None
+    kind = kind_of(name)
     if kind == ".parquet":
         found = parquet_rows(name, path)
     elif not (text := decode(name, read_bytes(name, path))) or text.isspace():
@@ -54,6 +55,11 @@ def read_rows(name: str, path: Path, fits: Fits) -> Iterator[Row]:
         found = iter([(None, {"text": text})])
     else:
         found = json_rows(name, text, fits)
+    return numbered(name, found)
+
+
+def numbered(name: str, found: Found) -> Iterator[Row]:
+    row = None
     for number, (line, value) in enumerate(found, 1):
         row = Row(name, number, line, {})
         if not isinstance(value, dict):
@@ -97,6 +103,7 @@ def json_rows(name: str, text: str, fits: Fits) -> Found:
             raise row.error(f"not valid JSON ({error}). Mend or remove the row.") from None
         alone = number == 1 and not in_array and skip(end) == len(text)
         rows = unwrap(value, fits) if alone else [value]
+        halves = ESCAPED_HALF.search(text, at, end)
         for offset, item in enumerate(rows):
             if item is not value:
                 row = Row(name, offset + 1, None, {})
@@ -104,6 +111,8 @@ def json_rows(name: str, text: str, fits: Fits) -> Found:
                 raise row.error(f"longer than {MAX_ROW:,} characters. Split it.")
             if depth(item) > MAX_DEPTH:
                 raise row.error(deep)
+            if halves and HALF.search(json.dumps(item, ensure_ascii=False)):
+                raise row.error("half of a \\uD800 pair is not a character. Mend the row.")
             yield row.line, item
         at = end
     if in_array:
@@ -172,8 +181,9 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
     if len(header) == 1:
         delimiter = "\0"  # one column, so a comma is part of the text
     options: Json = {"strict": True}
-    if re.search(f"{re.escape(delimiter)} ", text.lstrip("\n").partition("\n")[0]):
-        options["skipinitialspace"] = bool(re.search(f'{re.escape(delimiter)} "', text))
+    if len(header) > 1 and spaced(text.lstrip("\n"), delimiter):
+        note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
+        options["skipinitialspace"] = True
     if delimiter == "\t" and not quoted(text, len(header)):
         options["quoting"] = csv.QUOTE_NONE
     number = 0
@@ -196,6 +206,11 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
         if "limit" in cause:
             problem = f"a cell is longer than {MAX_ROW:,} characters. Split it."
         raise Row(name, number + 1, line, {}).error(problem) from None
+
+
+def spaced(text: str, delimiter: str) -> bool:
+    unquoted = re.sub(r'"[^"]*("|\Z)', '"', text[:100_000])
+    return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
 
 
 def quoted(text: str, width: int) -> bool:

@@ -116,7 +116,12 @@ def unknown_shape(row: Row, given: list[Pattern | None]) -> InputError:
     fields = [field for field in fields if field not in ("id", "index", "idx")] or fields
     prompt = next((field for field in fields if field in PROMPTS), fields[0])
     answer = next((f for f in fields if f.rstrip("]").endswith(ANSWERS)), fields[-1])
-    flags = f"--prompt-template '{{{prompt}}}\\n' --response-template '{{{answer}}}'"
+    asked = [
+        prompt,
+        *(f for f in fields if f.rstrip("]").endswith(EXTRAS) and f not in (prompt, answer)),
+    ]
+    pattern = "".join(f"{{{field}}}\\n" for field in asked)
+    flags = f"--prompt-template '{pattern}' --response-template '{{{answer}}}'"
     if len(fields) == 1:
         flags = f"--text-template '{{{prompt}}}'"
     return row.error(

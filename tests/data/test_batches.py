@@ -4,8 +4,8 @@ import pytest
 import tiny
 
 from minilora.data.batches import make_batch, passes, step_indices
-from minilora.data.dataset import hold_out
 from minilora.data.examples import Example, Examples
+from minilora.data.split import hold_out
 
 
 @pytest.mark.parametrize("seed", range(20))

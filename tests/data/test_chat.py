@@ -130,6 +130,14 @@ def test_no_turn_can_forge_another_but_a_trailing_eos_is_the_eos(
     assert answers(example, tokenizer) == ["a</s>b<|im_end|>"]
 
 
+def test_a_base_models_eos_at_the_end_of_an_answer_is_its_chat_models_too(copy, preview):
+    file = (folder := copy()) / "tokenizer.json"
+    file.write_text(file.read_text().replace("<|eot_id|>", "<|endoftext|>"))
+    rows = [{"prompt": "a", "completion": text} for text in ("b<|endoftext|>", "b")]
+    spelt, plain = preview(rows, model=folder)
+    assert spelt == plain
+
+
 def test_special_spellings_are_tokens_in_templates_and_text_and_never_doubled(preview):
     flags = {"prompt_template": "<s><|im_start|>{q}", "response_template": "{a}</s>"}
     (templated,) = preview([{"q": "<|im_start|>", "a": "b"}], **flags)

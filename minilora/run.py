@@ -1,32 +1,27 @@
-"""From settings to a run that is ready to step: first all that can be refused, then the weights."""
+"""All that a run decides before it reads any weights, so that a refusal costs nothing."""
 
 import math
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from pathlib import Path
 
 import torch
 
 from minilora.adapter import adapter_config
 from minilora.assemble import Assembly
-from minilora.checkpoint import check_data, check_settings, save_checkpoint
+from minilora.checkpoint import check_data, check_settings
 from minilora.config import Config
 from minilora.data.batches import step_indices
 from minilora.data.chat import Format
 from minilora.data.dataset import Source, open_data
 from minilora.data.examples import Example, Examples
-from minilora.device import GIB, Device
+from minilora.device import GIB, Device, resident
 from minilora.disk import Json
 from minilora.distributed import World
 from minilora.lora import add_lora, lora_layers, targeted
-from minilora.memory import Plan, make_planner
 from minilora.messages import InputError, chose, note
-from minilora.models.decoder import Decoder
-from minilora.models.trainable import train_rows, trainable, unfreeze, untrained_tokens
-from minilora.optim import make_optimizer
+from minilora.models.trainable import trainable, unfreeze
+from minilora.plan import Plan, Planner, heaviest_steps
 from minilora.precision import DTYPES, NAMES, Precision, choose_precision
-from minilora.quant import QuantLinear
-from minilora.step import Learner
 
 
 @dataclass
@@ -62,17 +57,11 @@ def choose_dtypes(config: Config, device: Device, state: Json) -> Precision:
     precision, reason = choose_precision(device, config.dtype, config.master_dtype)
     native = {"fp32": True, "bf16": device.native_bf16, "fp16": device.kind == "cuda"}
     if state and config.dtype == "auto" and native[state["dtype"]]:
-        precision, reason = (
-            replace(precision, compute=DTYPES[state["dtype"]]),
-            "as before the resume",
-        )
+        precision = replace(precision, compute=DTYPES[state["dtype"]])
+        reason = "as before the resume"
     chose("compute", NAMES[precision.compute], reason)
-    kept = (
-        "small updates are not rounded away"
-        if config.master_dtype == "fp32"
-        else "set by --master-dtype"
-    )
-    chose("masters", config.master_dtype, kept)
+    wide = config.master_dtype == "fp32"
+    chose("masters", config.master_dtype, "so that small updates count" if wide else "as set")
     why = "fp16 gradients would underflow" if precision.scaler else "only fp16 needs one"
     chose("grad scaler", "on" if precision.scaler else "off", why)
     return precision
@@ -94,9 +83,7 @@ def choose_what_trains(parts: Assembly) -> None:
     if not trainable(model) and not parts.new_ids:
         raise InputError("--targets none leaves nothing to train. Add --unfreeze, as in `all`.")
     if config.compile and (config.shard or parts.quant != "none"):
-        raise InputError(
-            "--compile needs dense, unsharded layers. Drop it, or --quant and --shard."
-        )
+        raise InputError("--compile goes with neither --quant nor --shard. Drop one of them.")
     if config.shard and not lora_layers(model):
         raise InputError("--shard spreads a frozen base under LoRA. Drop it, or --targets none.")
 
@@ -117,9 +104,7 @@ def set_up(config: Config, device: Device, state: Json) -> Run:
     parts.configure(device, precision, max(examples.lengths() + held.lengths()))
     per_epoch = math.ceil(len(examples) / config.batch_size)
     steps = config.steps or math.ceil(round(config.epochs * per_epoch, 9))
-    chose(
-        "steps", f"{steps:,}", f"{steps / per_epoch:.3g} epochs, in batches of {config.batch_size}"
-    )
+    chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
     if config.warmup > steps:
         note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
     if config.patience and (not len(held) or config.eval_every == 0):
@@ -133,99 +118,22 @@ def set_up(config: Config, device: Device, state: Json) -> Run:
 
 def plan_memory(run: Run, world: World, state: Json) -> tuple[Plan, str | None]:
     """The plan, and if even that does not fit, why not and what would."""
-    config = run.config
-    planner = make_planner(run.parts.model, config, run.device, world, run.examples, run.steps)
+    config = replace(run.config, dtype=NAMES[run.precision.compute])  # type: ignore[arg-type]
+    # All ranks plan for the one that is worst off, so they agree.
+    used = max(world.gather(resident())) if run.device.kind == "cpu" else 0
+    device = replace(run.device, memory=min(world.gather(run.device.memory)), used=used)
+    steps = heaviest_steps(config, run.examples, run.steps)
+    planner = Planner(run.parts.model, config, device, world, steps)
     plan, reason = planner.choose(state.get("split"))
-    for name, value in {
-        "micro_tokens": plan.micro_tokens,
-        "checkpointing": "on" if plan.checkpointing else "off",
-    }.items():
-        name, given = name.replace("_", "-"), getattr(config, name) != "auto"
-        chose(name, value, f"set by --{name}" if given else reason)
+    chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
+    mode = "on" if plan.checkpointing else "off"
+    chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
     shares = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.parts.items())
     chose("memory", f"about {plan.peak / GIB:.2f} GiB", shares)
-    if planner.fits(plan):
+    if plan.fits:
         return plan, None
     where = "--max-memory" if config.max_memory else "what is free; --max-memory overrides that"
     return plan, (
         f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "
-        f"{planner.limit / GIB:.1f} GiB ({where}). {planner.remedies()}"
+        f"{plan.limit / GIB:.1f} GiB ({where}). {planner.remedy()}"
     )
-
-
-def count_parameters(run: Run) -> tuple[int, int]:
-    """Trainable and in all. A quantised layer counts as the matrix that it stands for."""
-    model = run.parts.model
-    total = sum(p.numel() for name, p in model.named_parameters() if not name.endswith("packed"))
-    total += sum(
-        m.in_features * m.out_features for m in model.modules() if isinstance(m, QuantLinear)
-    )
-    trained = sum(param.numel() for param in trainable(model).values())
-    chose("parameters", f"{trained:,} trainable of {total:,}", f"{trained / total:.2%}")
-    return trained, total
-
-
-def compile_layers(model: Decoder) -> None:
-    """All but attention, which depends on the rows. The rest sees only a number of tokens."""
-    try:
-        torch.compile(torch.sin)(torch.zeros(2, device=model.device))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"--compile does not work here ({cause}). Drop it.") from None
-    for layer in model.layers:
-        for module in layer.children():
-            if not hasattr(module, "head_dim"):
-                module.compile(dynamic=True)
-
-
-def start(run: Run, plan: Plan, world: World, state: Json) -> Learner:
-    """Read the weights, and put the optimiser where the checkpoint left it."""
-    model, tokenizer, master = run.parts.model, run.parts.tokenizer, run.precision.master
-    for layer in run.parts.stream(run.device, master):
-        world.shard(layer, run.device)
-    said = set(compress(run.examples.ids, run.examples.trained))
-    special = sorted(
-        said & {token["id"] for token in tokenizer.spec["added_tokens"]} - set(run.parts.new_ids)
-    )
-    if blank := state["untrained"] if state else untrained_tokens(model, special):
-        chose(
-            "token rows",
-            " ".join(tokenizer.decode([n]) for n in blank),
-            "trained too: the base never learnt them",
-        )
-    if new := run.parts.new_ids:
-        chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
-    run.untrained = blank
-    train_rows(model, [*new, *blank], master)
-    count_parameters(run)
-    model.train().checkpointing = plan.checkpointing
-    if run.config.compile:
-        compile_layers(model)
-    params = trainable(model)
-    scaler = torch.amp.GradScaler(run.device.kind, enabled=run.precision.scaler)
-    optimizer = make_optimizer(list(params.values()), run.config)
-    if state:
-        for name, param in params.items():
-            param.data.copy_(state["weights"].pop(name))
-        optimizer.load_state_dict(state.pop("optimizer"))
-        if state["scaler"]:
-            scaler.load_state_dict(state["scaler"])
-        note(f"Resuming after step {run.step:,} of {run.steps:,}.")
-    scaler.scale(torch.zeros((), device=model.device))  # sets it up, even on a rank with no rows
-    return Learner(model, list(params.values()), optimizer, scaler, plan.micro_tokens, world)
-
-
-def save_state(folder: Path, run: Run, learner: Learner) -> None:
-    state = {
-        "weights": {name: param.detach() for name, param in trainable(learner.model).items()},
-        "optimizer": learner.optimizer.state_dict(),
-        "scaler": learner.scaler.state_dict(),
-        "history": run.history,
-        "answer_before": run.answer_before,
-        "untrained": run.untrained,
-        "data": run.fingerprints(),
-        "date": run.form.today.date().isoformat(),
-        "dtype": NAMES[run.precision.compute],
-        "split": (learner.micro_tokens, learner.model.checkpointing),
-    }
-    save_checkpoint(folder, run.config, state)

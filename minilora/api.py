@@ -1,0 +1,86 @@
+"""For notebooks and one's own loop: the same parts that the commands use."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minilora.assemble import Assembly
+from minilora.config import Config, check_all
+from minilora.data.batches import make_batch as make_batch
+from minilora.data.chat import Format
+from minilora.data.dataset import open_rows
+from minilora.data.examples import Example as Example
+from minilora.data.rows import numbered
+from minilora.disk import Json
+from minilora.generate import complete
+from minilora.lora import LoRALinear as LoRALinear
+from minilora.lora import add_lora as add_lora
+from minilora.lora import lora_disabled as lora_disabled
+from minilora.merge import write_model
+from minilora.messages import InputError as InputError
+from minilora.models.decoder import Decoder
+from minilora.models.load import Family
+from minilora.output import claim
+from minilora.results import save_with_format
+from minilora.settings import settle
+from minilora.step import token_losses as token_losses
+
+# fmt: off
+LOAD = (
+    "model", "revision", "tokenizer", "adapter", "quant", "dtype", "attention", "device", "dropout",
+    "prompt_template", "response_template", "text_template", "system", "chat_template", "train_on",
+    "max_length",
+)
+# fmt: on
+GENERATE = ("temperature", "top_p", "max_new_tokens", "batch_size")
+
+
+def only(options: Json, allowed: Sequence[str], where: str) -> Json:
+    given = check_all(options, where)
+    if extra := [name for name in given if name not in allowed]:
+        raise InputError(f"{where} does not take {extra[0]}. It takes {', '.join(allowed)}.")
+    return given
+
+
+@dataclass
+class Loaded:
+    """A model, with the tokenizer and format that turn rows into its examples."""
+
+    model: Decoder
+    _parts: Assembly
+    _form: Format
+
+    def encode(self, rows: Iterable[Json]) -> list[Example]:
+        """Rows of any shape that a data file may have. What is cut or skipped is reported."""
+        source = open_rows(self._parts.config, numbered("rows", ((None, row) for row in rows)))
+        return list(self._parts.examples([source], self._form))
+
+    def generate(self, prompts: Sequence[str], **options: Any) -> list[str]:
+        if isinstance(prompts, str):
+            raise InputError("generate takes a list of prompts. Put this one in [ ].")
+        config, form = replace(Config(), **only(options, GENERATE, "generate")), self._form
+        ids, size = [form.prompt_ids(form.bare_prompt(text)) for text in prompts], config.batch_size
+        batches = (ids[start : start + size] for start in range(0, len(ids), size))
+        return [text for some in batches for text, _ in complete(self.model, form, some, config)]
+
+    def save(self, folder: str | Path, *, merged: bool = False, overwrite: bool = False) -> None:
+        """The adapter in PEFT's format, or with `merged` a whole model in fp32."""
+        config = replace(self._parts.config, output=str(folder), overwrite=overwrite)
+        with claim(config, can_resume=False) as path:
+            if merged:
+                write_model(path, self._parts, self._form, torch.float32, replacing_all=True)
+            else:
+                save_with_format(path, self._parts, self._form)
+
+
+def load(
+    model: str | Path | None = None, *, family: Family | None = None, **options: Any
+) -> Loaded:
+    """`options` have the names of the flags. The base comes frozen, and in eval mode."""
+    parts = Assembly(settle(only({"model": model, **options}, LOAD, "load")), family)
+    form = parts.format([], chatting=True)
+    parts.load_for_use(parts.max_length, master=torch.float32)
+    return Loaded(parts.model, parts, form)
