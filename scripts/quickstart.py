@@ -34,12 +34,12 @@ def environment(*extras: str) -> str:
     works = Path(python).exists() and has(python, ["pip"])
     if not works and subprocess.call([sys.executable, "-m", "venv", str(ROOT / ".venv")]):
         sys.exit("Could not make .venv. On Debian and Ubuntu, install python3-venv first.")
-    if not has(python, packages):
+    if not has(python, [*packages, "minilora"]):
         print("Installing into .venv; this happens once.", file=sys.stderr)
         found = subprocess.run([python, "-m", "pip", "show", "torch"], capture_output=True)
         if found.returncode:
             pip_install(python, TESTED_TORCH)  # with no such build, the next line finds another
-        if not pip_install(python, *packages):
+        if not pip_install(python, *packages, "--editable", str(ROOT)):
             sys.exit("pip failed; its message is above. Mend that, and run this again.")
     return python
 

@@ -14,6 +14,8 @@ FALCON = {"model_type": "falcon", "hidden_size": 4544, "num_hidden_layers": 32}
 FALCON |= {"num_attention_heads": 71, "vocab_size": 65024}
 OPT = {"model_type": "opt", "hidden_size": 768, "num_hidden_layers": 12, "ffn_dim": 3072}
 OPT |= {"num_attention_heads": 12, "vocab_size": 50272}
+SMOLLM2 = LLAMA | {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536}
+SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 GUANACO = {"text": "### Human: Say ok. ### Assistant: ok"}
 ALPACA = {"instruction": "Say ok.", "input": "", "output": "ok"}
 RECIPES = {  # the real model's config, and a row of its data
@@ -22,6 +24,7 @@ RECIPES = {  # the real model's config, and a row of its data
     "falcon-7b-qlora": (FALCON, GUANACO),
     "llama-7b-new-tokens": (LLAMA, ALPACA),
     "mistral-7b-alpaca": (MISTRAL, ALPACA),
+    "e2e": (SMOLLM2, {"mr": "name[Oak]", "ref": "The Oak."}),
 }
 
 
@@ -58,5 +61,5 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     flags = {"device": re.search(r"# Hardware: (\S+)", recipe.read_text())[1], "dtype": None}
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
-    assert plan["fits"] and plan["attention"] == "efficient"
-    assert plan["grad_scaler"] == (flags["device"] != "a100")
+    assert plan["fits"] and plan["attention"] == ("flash" if name == "e2e" else "efficient")
+    assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))
