@@ -117,6 +117,9 @@ def tune_allocator(roomy: bool) -> None:
 
     Without, it hands each large block straight back, so that holes in the heap cost nothing.
     """
+    # oneDNN keeps code for each matrix shape that it meets: 0.8 GiB by default, as shapes vary.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
         mallopt = ctypes.CDLL(None).mallopt

@@ -17,6 +17,7 @@ from minilora.data.chat import Format, readable
 from minilora.data.dataset import each_row, open_files
 from minilora.data.shapes import Conversation, read_prompt
 from minilora.data.tokenizer import Tokenizer
+from minilora.device import tune_allocator
 from minilora.messages import InputError, RunFailed, note
 from minilora.models.decoder import Decoder
 
@@ -163,6 +164,7 @@ def generate(config: Config) -> None:
             raise row.error(str(error)) from None
     parts.check_token(max((max(ids) for _, ids in asked), default=0))
     parts.load_for_use(max((len(ids) for _, ids in asked), default=1))
+    tune_allocator(roomy=True)
     torch.manual_seed(config.seed)
     if not asked:
         return chat(model, form, config)

@@ -65,3 +65,17 @@ def test_the_plan_is_within_a_fifth_of_the_measured_peak(smollm2, tmp_path, flag
     )
     assert planned == pytest.approx(peak, rel=0.2)
     assert peak <= 1.7 or "max-memory" not in flags
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ever_new_batch_shapes_do_not_grow_the_process(tmp_path):
+    folder = tiny.write_model(tmp_path / "m", hidden_size=384, intermediate_size=512)
+
+    def peak(steps):
+        command = f"-m minilora train --model {folder} --device cpu --batch-size 2 --steps {steps}"
+        options = {"env": tiny.environment(), "stderr": subprocess.STDOUT, "text": True}
+        text = subprocess.check_output([sys.executable, *command.split()], **options)
+        return float(re.search(r"peak memory +(\S+)", text)[1])
+
+    assert peak(120) < peak(15) + 0.1
