@@ -81,6 +81,8 @@ class Assembly:
             # A token that the chat template writes is structure, and no turn may forge it.
             template = template_file(config.chat_template) or tokenizer.chat_template or ""
             special = [token for token in config.add_tokens if token in template]
+            if had := [t for t in config.add_tokens if tokenizer.core.token_to_id(t) is not None]:
+                note(f"Not new, so they keep their ids and rows: {' '.join(had)}")
             tokenizer = tokenizer.extended(config.add_tokens, special)
         own = other is None and not config.add_tokens
         return tokenizer, range(0) if own else range(known, tokenizer.size), own

@@ -1,6 +1,7 @@
 """Flags and TOML into a Config; errors into messages. Torch is imported only to run a command."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -103,12 +104,15 @@ def run(arguments: list[str]) -> None:
             f"{error.name} is not installed for {sys.executable}. In a checkout, "
             "`python scripts/quickstart.py` sets up .venv; then use .venv/bin/python."
         ) from None
+    gc.freeze()  # or every full collection would walk all of torch's modules
     try:
         getattr(module, command)(settle(given, training=command == "train"))
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RunFailed) or not out_of_memory(error):
             raise
         raise RunFailed("Out of memory. Try --quant nf4, or smaller batches or rows.") from None
+    finally:
+        gc.unfreeze()
 
 
 def main(arguments: list[str] | None = None) -> int:

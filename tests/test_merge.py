@@ -5,6 +5,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
+import minilora
 from minilora import merge
 
 
@@ -33,6 +34,18 @@ def test_the_update_is_added_in_fp32_and_rounded_once(model, train, cli):
     assert (
         merged.keys() == base.keys() and tiny.theirs("merged", dtype="auto").dtype == torch.bfloat16
     )
+
+
+def test_evaluating_and_saving_leave_the_base_bit_identical(train, model):
+    loaded = minilora.load(adapter=train(), dtype="fp32", device="cpu")
+    loaded.generate(["a"], max_new_tokens=2)
+    loaded.save("adapter")
+    loaded.save("merged", merged=True)
+    after = {
+        name.replace(".base.", "."): value for name, value in loaded.model.state_dict().items()
+    }
+    for name, value in load_file(model() / "model.safetensors").items():
+        assert torch.equal(after[name], value)
 
 
 def test_shards_are_written_while_later_layers_are_still_unread(train, cli, monkeypatch, tmp_path):

@@ -38,9 +38,11 @@ def compile_template(source: str, today: datetime, tokens: dict[str, str]) -> Te
     environment.globals |= tokens | {"raise_exception": raise_exception, "documents": None}
     environment.globals["strftime_now"] = today.strftime
     try:
-        return environment.from_string(source)
+        template = environment.from_string(source)
     except TemplateSyntaxError as error:
         raise InputError(
             f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
             "Mend it, or use --chat-template none."
         ) from None
+    template.globals = dict(template.globals)  # Jinja copies its chain of maps for every row
+    return template

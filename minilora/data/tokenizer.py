@@ -7,6 +7,7 @@ read what 1.x writes.
 import json
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -38,6 +39,12 @@ class Tokenizer:
         self.special = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
         spellings = sorted(self.special, key=len, reverse=True)
         self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        # Some added tokens look at what stands before them, or hold a special token's spelling.
+        plain = not any(
+            t["lstrip"] or t["single_word"] or self.spelling.search(t["content"], 1)
+            for t in spec["added_tokens"]
+        )
+        self.boundary = re.compile(f"(?={self.spelling.pattern})" if plain else "(?!)")
         first = self.core.encode("a").ids[:1]
         # The text that starts every row; empty for a model that uses none.
         self.bos = self.decode(first) if first != self.encode("a")[:1] else ""
@@ -47,8 +54,13 @@ class Tokenizer:
         return self.core.encode(text, add_special_tokens=False).ids
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """No token spans a special one, so a stretch between two that repeats is encoded once."""
+        cut = [self.boundary.split(text) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
         encode = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
-        return [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+        encodings = encode(distinct, add_special_tokens=False)
+        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+        return [list(chain.from_iterable(map(ids.__getitem__, stretches))) for stretches in cut]
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""

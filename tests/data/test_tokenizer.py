@@ -1,10 +1,11 @@
 import json
+import random
 
 import pytest
 import tiny
 import transformers
 
-from minilora.data.tokenizer import load_tokenizer
+from minilora.data.tokenizer import Tokenizer, load_tokenizer
 from minilora.hub import Repo
 
 
@@ -31,6 +32,17 @@ def test_truncation_and_padding_left_in_the_file_are_not_obeyed(copy):
     folder = copy("llama", "bytes")
     tiny.edit_json(folder / "tokenizer.json", truncation=cut, padding=pad | {"pad_token": "<unk>"})
     assert len(load_tokenizer(Repo(str(folder))).encode("abcdfg")) == 6
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "legacy"])
+@pytest.mark.parametrize("flag", ["special", "lstrip", "rstrip", "single_word"])
+def test_encoding_in_stretches_equals_encoding_whole(kind, flag):
+    spec, rng = tiny.tokenizer_spec(kind), random.Random(0)
+    spec["added_tokens"][3][flag] = True
+    tokenizer = Tokenizer(spec, {})
+    parts = ["yes", " ", "\n", "<s>", "<|im_start|>", tokenizer.escape("</s>"), "<"]
+    texts = ["".join(rng.choices(parts, k=rng.randint(0, 9))) for _ in range(300)]
+    assert tokenizer.encode_all(texts) == list(map(tokenizer.encode, texts))
 
 
 def test_the_default_of_several_templates_and_the_file_that_beats_it(tmp_path):
