@@ -13,7 +13,7 @@ from minilora.precision import DTYPES
 from minilora.quant import BITS
 
 # Code and buffers that the first step brings in. On a GPU the context is there already.
-LIBRARIES = {"cpu": 0.25 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
+LIBRARIES = {"cpu": 0.15 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
 
 
 def fixed_bytes(model: Decoder, config: Config, device: Device, world: World) -> dict[str, float]:

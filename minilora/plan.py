@@ -16,6 +16,7 @@ from minilora.models.decoder import Decoder
 # The largest pass worth making. Beyond it a pass takes more memory and is hardly faster.
 BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
+HOLES = 0.1 * GIB  # in a heap that keeps what is freed, which is faster
 Split = tuple[int, bool]  # tokens in a pass, and checkpointing
 
 
@@ -33,6 +34,10 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.peak * MARGIN <= self.limit
+
+    @property
+    def roomy(self) -> bool:
+        return "heap" in self.parts
 
 
 def heaviest_steps(config: Config, examples: Examples, steps: int) -> list[list[Example]]:
@@ -75,7 +80,10 @@ class Planner:
         for size, mode in options:
             every = (rows for share in shares for rows in passes(share, size))
             worst = max(pass_bytes(model, config, device, rows, mode) for rows in every)
-            plans.append(plan := Plan(size, mode, fixed | {"activations": worst}, limit))
+            parts = fixed | {"activations": worst}
+            if device.kind == "cpu" and 1.5 * (sum(parts.values()) + HOLES) < limit:
+                parts["heap"] = HOLES
+            plans.append(plan := Plan(size, mode, parts, limit))
             if plan.fits:
                 reason = f"the fastest that fits {limit / GIB:.1f} GiB"
                 return plan, "as before the resume" if (size, mode) == earlier else reason

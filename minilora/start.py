@@ -79,7 +79,7 @@ def start(run: Run, plan: Plan, world: World, state: Json) -> Learner:
         if state["scaler"]:
             scaler.load_state_dict(state["scaler"])
         note(f"Resuming after step {run.step:,} of {run.steps:,}.")
-    tune_allocator(roomy=run.device.kind != "cpu" or plan.limit > 1.5 * plan.peak)
+    tune_allocator(roomy=run.device.kind != "cpu" or plan.roomy)
     scaler.scale(torch.zeros((), device=model.device))  # sets it up, even on a rank with no rows
     return Learner(model, list(params.values()), optimizer, scaler, plan.micro_tokens, world)
 
