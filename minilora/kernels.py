@@ -26,7 +26,7 @@ def prefers_onednn() -> bool:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, outside autograd."""
-    if x.is_cpu and x.dtype == torch.float32 and len(x) >= 32 and prefers_onednn():
+    if x.is_cpu and x.dtype == torch.float32 and prefers_onednn():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
     return F.linear(x, weight)
 

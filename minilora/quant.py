@@ -5,11 +5,15 @@ dequantised to the dtype of whatever it multiplies, in forward and again in back
 """
 
 import json
+import logging
 
 import torch
 from torch import Tensor, nn
 
 from minilora.kernels import FrozenMatmul
+
+# On import it warns that it lacks an inference kernel, which is not used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0}  # for a weight, with its share of the scales
 

@@ -68,7 +68,8 @@ def test_each_example_of_a_shape_is_read(preview):
         assert len(preview([json.loads(line) for line in block.splitlines()])) == 2
 
 
-def test_the_readmes_loop_and_then_peft_and_transformers(model, cli):
+def test_the_readmes_loop_and_then_peft_and_transformers(model, cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # or PEFT looks for runs/demo on the Hub
     (loop,) = blocks("README.md", "python")
     exec(loop.replace('"smollm2-135m"', repr(str(model()))).replace("runs/mine", "runs/demo"), {})
     cli("merge", adapter="runs/demo", output="runs/merged")

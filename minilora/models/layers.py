@@ -45,11 +45,7 @@ class Linear(nn.Module):
         self.bias = frozen(out_features) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if (
-            self.weight.requires_grad
-            or not torch.is_grad_enabled()
-            or torch.compiler.is_compiling()
-        ):
+        if self.weight.requires_grad or torch.compiler.is_compiling():
             return F.linear(x, self.weight.to(x.dtype), like(self.bias, x))
         y = FrozenMatmul.apply(x, self.dense)
         return y if self.bias is None else y.add_(self.bias.to(x.dtype))
