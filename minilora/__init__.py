@@ -1,5 +1,6 @@
 """A small, fast LoRA and QLoRA trainer in plain PyTorch. See docs/python.md for these names."""
 
+# ruff: noqa: F403, F405
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
@@ -14,16 +15,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from minilora.api import (
-        Example,
-        InputError,
-        LoRALinear,
-        add_lora,
-        load,
-        lora_disabled,
-        make_batch,
-        token_losses,
-    )
+    from minilora.api import *
 
 
 def __getattr__(name: str) -> Any:

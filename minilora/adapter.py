@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minilora.disk import Json, read_json, replacing, write_json
-from minilora.lora import LoRALinear, linears, lora_layers, matching
+from minilora.lora import LoRALinear, ends_in, linears, lora_layers, matching
 from minilora.messages import InputError, RunFailed, note
 from minilora.models.decoder import Decoder, bare
 from minilora.models.load import resize, untie
@@ -59,7 +59,7 @@ def expected_layers(model: Decoder, c: Json) -> set[str]:
     def hit(names: str | list[str] | None, path: str) -> bool:
         if isinstance(names, str):
             return path != "lm_head" if names == "all-linear" else bool(re.fullmatch(names, path))
-        return any(f".{path}".endswith(f".{name}") for name in names or ())
+        return ends_in(path, names or ())
 
     targets = c.get("target_modules") or ["q_proj", "v_proj", "query_key_value"]
     only = c.get("layers_to_transform", [])

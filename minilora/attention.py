@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from minilora.device import Device
+from minilora.device import Device, on_device
 from minilora.kernels import TiledAttention
 from minilora.messages import InputError
 
@@ -93,12 +93,6 @@ class Pattern:
             own = (slopes * queries[:, None, :, None].bfloat16()).float()
             bias = ((slopes * keys.bfloat16()).float() - own) * self.head_dim**-0.5
         return torch.where(unseen, -torch.inf, bias).to(dtype)
-
-
-def on_device(values: list, device: torch.device | str) -> Tensor:
-    """A list as a tensor. A copy from pinned memory does not make the host wait for the GPU."""
-    pinned = torch.device(device).type == "cuda" and torch.cuda.is_available()
-    return torch.tensor(values, pin_memory=pinned).to(device, non_blocking=pinned)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, kernel: str, mask: Tensor | None) -> Tensor:

@@ -13,9 +13,8 @@ from pathlib import Path
 import torch
 
 from minilora.config import FORMAT_VERSION, Config, check_version, flag
-from minilora.disk import Json, replacing
+from minilora.disk import Json, reading, replacing
 from minilora.messages import InputError, note
-from minilora.models.weights import reading
 
 FILE = Path("checkpoint", "state.pt")
 SECONDS = 600  # the longest stretch of work that a crash may cost

@@ -97,8 +97,8 @@ def run(arguments: list[str]) -> None:
     given = parse(command, arguments[1:])
     try:
         module = importlib.import_module(f"minilora.{command}")
+        from minilora.device import out_of_memory
         from minilora.settings import settle
-        from minilora.step import out_of_memory
     except ModuleNotFoundError as error:
         raise RunFailed(
             f"{error.name} is not installed for {sys.executable}. In a checkout, "

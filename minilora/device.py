@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from minilora.messages import InputError, chose, nearest
 
@@ -150,3 +151,15 @@ def host_memory(root: Path = Path("/")) -> float:
                 limit = int((folder / file).read_text())
                 free = min(free, limit - used.get("anon", used.get("total_rss", 0)))
     return resident() + free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def on_device(values: list, device: torch.device | str) -> Tensor:
+    """A list as a tensor. A copy from pinned memory does not make the host wait for the GPU."""
+    pinned = torch.device(device).type == "cuda" and torch.cuda.is_available()
+    return torch.tensor(values, pin_memory=pinned).to(device, non_blocking=pinned)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or any(phrase in str(error) for phrase in phrases)

@@ -1,27 +1,59 @@
-"""Small files in, and any file out so that a crash never leaves half of one."""
+"""Files in, however they were saved, and out, so that a crash never leaves half of one."""
 
+import codecs
 import errno
+import gzip
 import json
 import os
+import pickle
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from minilora.messages import InputError, RunFailed
+from minilora.messages import InputError, RunFailed, note
 
 Json = dict[str, Any]
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, name: object) -> bytes:
     try:
         data = path.read_bytes()
-        wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Windows PowerShell saves text
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {cause}. Check it, or copy it again.") from None
+
+
+def read_text(path: Path, name: object = None) -> str:
+    """The text of a file in any usual encoding, with \\n for every line end."""
+    name = name or path
+    data = read_bytes(path, name)
+    encoding, start = "utf-8", data[:200]
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif start.count(0) > len(start) / 4:  # UTF-16 with no mark
+        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Real UTF-8 beside the bad bytes means damage, which Windows-1252 would only garble.
+        undefined = re.search(rb"[\x81\x8d\x8f\x90\x9d]", data)
+        if encoding != "utf-8" or undefined or not data.decode(errors="ignore").isascii():
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(
+                f"{name}, line {line}: not valid {encoding}. Save it as UTF-8."
+            ) from None
+        note(f"{name} is not UTF-8, so it is read as Windows-1252.")
+        text = data.decode("cp1252")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{name}, line {line}: a zero byte, so not text. Save it as UTF-8 text.")
+    return re.sub(r"\r{1,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
 def read_json(path: Path) -> Json:
@@ -32,6 +64,17 @@ def read_json(path: Path) -> Json:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or fetch it again.")
     return value
+
+
+@contextmanager
+def reading(path: Path, remedy: str = "Delete it and fetch it again.") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file fails in many ways, all with the same remedy
+        cause = str(error).partition(". ")[0] or type(error).__name__
+        if isinstance(error, pickle.UnpicklingError):
+            cause = "it holds something other than plain tensors, which is never run"
+        raise InputError(f"{path} is truncated or damaged ({cause}). {remedy}") from None
 
 
 def sync(path: Path) -> None:

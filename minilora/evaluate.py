@@ -8,14 +8,13 @@ from tqdm import tqdm
 
 from minilora.assemble import Assembly
 from minilora.config import Config
-from minilora.data.batches import make_batch
+from minilora.data.batches import BEST_PASS, make_batch
 from minilora.data.dataset import open_files
 from minilora.data.examples import Examples
 from minilora.device import tune_allocator
 from minilora.distributed import World
 from minilora.messages import RunFailed, chose
 from minilora.models.decoder import Decoder
-from minilora.plan import BEST_PASS
 from minilora.step import token_losses
 
 ROWS_AT_ONCE = 256  # are sorted into passes together, so that many share their prefixes

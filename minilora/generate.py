@@ -10,14 +10,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from minilora.assemble import Assembly
-from minilora.attention import Cache, Rows, on_device
+from minilora.attention import Cache, Rows
 from minilora.config import Config
 from minilora.data.batches import share_prefixes
 from minilora.data.chat import Format, readable
 from minilora.data.dataset import each_row, open_files
 from minilora.data.shapes import Conversation, read_prompt
 from minilora.data.tokenizer import Tokenizer
-from minilora.device import tune_allocator
+from minilora.device import on_device, tune_allocator
 from minilora.messages import InputError, RunFailed, note
 from minilora.models.decoder import Decoder
 

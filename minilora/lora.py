@@ -42,16 +42,20 @@ class LoRALinear(nn.Module):
         return torch.addmm(self.base.dense(), b, a, alpha=self.alpha / self.rank)
 
 
+def ends_in(path: str, names: Sequence[str]) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in names)
+
+
 def matching(paths: Sequence[str], names: Sequence[str], option: str) -> list[str]:
     """The module paths that end in one of `names`. A name that matches nothing is refused."""
     for name in names:
-        if not any(f".{path}".endswith(f".{name}") for path in paths):
+        if not any(ends_in(path, [name]) for path in paths):
             valid = sorted({path.rpartition(".")[2] for path in paths})
             raise InputError(
                 f"{option} {name} matches nothing in this model. "
                 f"Did you mean {nearest(name, valid)}? Valid: {', '.join(valid)}."
             )
-    return [path for path in paths if f".{path}".endswith(tuple(f".{name}" for name in names))]
+    return [path for path in paths if ends_in(path, names)]
 
 
 def linears(model: nn.Module) -> list[str]:

@@ -6,15 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from minilora.config import Config, flag
-from minilora.data.batches import passes, step_indices
+from minilora.data.batches import BEST_PASS, passes, step_indices
 from minilora.data.examples import Example, Examples
 from minilora.device import GIB, Device
 from minilora.distributed import World
 from minilora.memory import fixed_bytes, pass_bytes
 from minilora.models.decoder import Decoder
 
-# The largest pass worth making. Beyond it a pass takes more memory and is hardly faster.
-BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
 HOLES = 0.1 * GIB  # in a heap that keeps what is freed, which is faster
 Split = tuple[int, bool]  # tokens in a pass, and checkpointing

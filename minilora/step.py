@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from minilora.config import Config
 from minilora.data.batches import Batch, make_batch
 from minilora.data.examples import Example
+from minilora.device import out_of_memory
 from minilora.disk import Json
 from minilora.distributed import World
 from minilora.loss import cross_entropy
@@ -87,12 +88,6 @@ def train_step(
 
 def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return known or any(phrase in str(error) for phrase in phrases)
 
 
 def shrink(learner: Learner, examples: Sequence[Example]) -> None:

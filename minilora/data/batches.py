@@ -9,8 +9,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from minilora.attention import Rows, on_device
+from minilora.attention import Rows
 from minilora.data.examples import Example
+from minilora.device import on_device
+
+# The largest pass worth making. Beyond it a pass takes more memory and is hardly faster.
+BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
 
 
 @dataclass

@@ -1,9 +1,6 @@
-"""What --data names -> local files -> their text."""
+"""What --data names -> local files."""
 
-import codecs
-import gzip
 import re
-import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -90,38 +87,3 @@ def find_files(sources: Sequence[str], held_out: bool = False) -> dict[str, Path
             note(f"{name} is named twice, and read once.")
         files |= found
     return files
-
-
-def read_bytes(name: str, path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-        return gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {error}. Check it, or copy it again.") from None
-
-
-def decode(name: str, data: bytes) -> str:
-    """The text of a file in any usual encoding, with \\n for every line end."""
-    encoding, start = "utf-8", data[:200]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.count(0) > len(start) / 4:  # UTF-16 with no mark
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Real UTF-8 beside the bad bytes means damage, which Windows-1252 would only garble.
-        undefined = re.search(rb"[\x81\x8d\x8f\x90\x9d]", data)
-        if encoding != "utf-8" or undefined or not data.decode(errors="ignore").isascii():
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(
-                f"{name}, line {line}: not valid {encoding}. Save it as UTF-8."
-            ) from None
-        note(f"{name} is not UTF-8, so it is read as Windows-1252.")
-        text = data.decode("cp1252")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{name}, line {line}: a zero byte, so not text. Save it as UTF-8 text.")
-    return re.sub(r"\r{1,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))

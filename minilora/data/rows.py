@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilora.data.files import decode, kind_of, read_bytes
-from minilora.disk import Json
+from minilora.data.files import kind_of
+from minilora.disk import Json, read_bytes, read_text
 from minilora.messages import InputError, note
 
 MAX_ROW = 2**24  # characters; a plain text file may be longer
@@ -47,7 +47,7 @@ def read_rows(name: str, path: Path, fits: Fits) -> Iterator[Row]:
     kind = kind_of(name)
     if kind == ".parquet":
         found = parquet_rows(name, path)
-    elif not (text := decode(name, read_bytes(name, path))) or text.isspace():
+    elif not (text := read_text(path, name)) or text.isspace():
         found = iter(())
     elif kind in (".csv", ".tsv"):
         found = table_rows(name, text, "\t,;|" if kind == ".tsv" else ",;\t|", fits)
@@ -227,7 +227,7 @@ def parquet_rows(name: str, path: Path) -> Found:
     except ImportError:
         raise InputError(f"{name} is Parquet. Run `pip install pyarrow`, or use JSONL.") from None
     try:
-        source = pyarrow.BufferReader(read_bytes(name, path)) if name.endswith(".gz") else path
+        source = pyarrow.BufferReader(read_bytes(path, name)) if name.endswith(".gz") else path
         for batch in pyarrow.parquet.ParquetFile(source).iter_batches(1024):
             yield from ((None, row) for row in batch.to_pylist())
     except (OSError, pyarrow.ArrowException) as error:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from minilora.attention import on_device
+from minilora.device import on_device
 from minilora.disk import Json
 from minilora.messages import InputError
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.attention import on_device
+from minilora.device import on_device
 from minilora.lora import LoRALinear, linears, matching
 from minilora.messages import InputError
 from minilora.models.decoder import Decoder, bare

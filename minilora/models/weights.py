@@ -1,29 +1,15 @@
 """Tensors out of safetensors and .bin files, single or sharded, one at a time."""
 
-import pickle
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from minilora.disk import read_json
+from minilora.disk import read_json, reading
 from minilora.hub import Repo
 from minilora.messages import InputError
-
-
-@contextmanager
-def reading(path: Path, remedy: str = "Delete it and fetch it again.") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged file fails in many ways, all with the same remedy
-        cause = str(error).partition(". ")[0] or type(error).__name__
-        if isinstance(error, pickle.UnpicklingError):
-            cause = "it holds something other than plain tensors, which is never run"
-        raise InputError(f"{path} is truncated or damaged ({cause}). {remedy}") from None
 
 
 class Weights:
