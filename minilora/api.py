@@ -10,7 +10,6 @@ import torch
 from minilora.assemble import Assembly
 from minilora.config import Config, check_all
 from minilora.data.batches import make_batch as make_batch
-from minilora.data.chat import Format
 from minilora.data.dataset import open_rows
 from minilora.data.examples import Example as Example
 from minilora.data.rows import numbered
@@ -23,8 +22,7 @@ from minilora.merge import write_model
 from minilora.messages import InputError as InputError
 from minilora.models.decoder import Decoder
 from minilora.models.load import Family
-from minilora.output import claim
-from minilora.results import save_with_format
+from minilora.output import claim, staged
 from minilora.settings import settle
 from minilora.step import token_losses as token_losses
 
@@ -51,36 +49,34 @@ class Loaded:
 
     model: Decoder
     _parts: Assembly
-    _form: Format
 
     def encode(self, rows: Iterable[Json]) -> list[Example]:
         """Rows of any shape that a data file may have. What is cut or skipped is reported."""
         source = open_rows(self._parts.config, numbered("rows", ((None, row) for row in rows)))
-        return list(self._parts.examples([source], self._form))
+        return list(self._parts.examples([source]))
 
     def generate(self, prompts: Sequence[str], **options: Any) -> list[str]:
         if isinstance(prompts, str):
             raise InputError("generate takes a list of prompts. Put this one in [ ].")
-        config, form = replace(Config(), **only(options, GENERATE, "generate")), self._form
-        ids, size = [form.prompt_ids(form.bare_prompt(text)) for text in prompts], config.batch_size
-        batches = (ids[start : start + size] for start in range(0, len(ids), size))
-        return [text for some in batches for text, _ in complete(self.model, form, some, config)]
+        config, form = Config(**only(options, GENERATE, "generate")), self._parts.form
+        ids = [form.bare_prompt_ids(text) for text in prompts]
+        return [text for text, _ in complete(self.model, form, ids, config)]
 
     def save(self, folder: str | Path, *, merged: bool = False, overwrite: bool = False) -> None:
         """The adapter in PEFT's format, or with `merged` a whole model in fp32."""
         config = replace(self._parts.config, output=str(folder), overwrite=overwrite)
-        with claim(config, can_resume=False) as path:
+        with claim(config, can_resume=False) as path, staged(path, clearing=True) as aside:
             if merged:
-                write_model(path, self._parts, self._form, torch.float32, replacing_all=True)
+                write_model(aside, self._parts, torch.float32)
             else:
-                save_with_format(path, self._parts, self._form)
+                self._parts.save_adapter(aside)
 
 
 def load(
     model: str | Path | None = None, *, family: Family | None = None, **options: Any
 ) -> Loaded:
     """`options` have the names of the flags. The base comes frozen, and in eval mode."""
-    parts = Assembly(settle(only({"model": model, **options}, LOAD, "load")), family)
-    form = parts.format([], chatting=True)
+    config = settle(only({"model": model, **options}, LOAD, "load"))
+    parts = Assembly(config, chatting=True, family=family)
     parts.load_for_use(parts.max_length, master=torch.float32)
-    return Loaded(parts.model, parts, form)
+    return Loaded(parts.model, parts)

@@ -3,7 +3,7 @@
 All of it is checked on an empty model, so a mistake shows before any weights are downloaded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from minilora.adapter import load_adapter
+from minilora.adapter import load_adapter, save_adapter
 from minilora.attention import choose_kernel
 from minilora.config import Config
 from minilora.data.chat import Format, choose_template, template_file
@@ -23,22 +23,29 @@ from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.device import Device, choose_device
 from minilora.hub import Repo
 from minilora.messages import InputError, chose, note
-from minilora.models.load import Family, read_config, resize, skeleton, stored_quant, stream_weights
+from minilora.models import load
 from minilora.precision import NAMES, Precision, choose_precision
-from minilora.settings import read_record
+from minilora.settings import read_record, write_record
 
 
 class Assembly:
-    """Its `config` has the length and the quantisation decided."""
+    """Its `config` has the length and the quantisation decided. `sources` decide the format."""
 
-    def __init__(self, config: Config, family: Family | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        sources: Sequence[Source] = (),
+        chatting: bool = False,
+        date: str | None = None,
+        family: load.Family | None = None,
+    ) -> None:
         self.repo = Repo(str(config.model), config.revision)
         if config.revision and self.repo.local:
             raise InputError(f"--revision is for the Hub, and {config.model} is a folder. Drop it.")
-        self.about = read_config(self.repo)
-        self.model = model = skeleton(self.repo, self.about, family)
+        self.about = load.read_config(self.repo)
+        self.model = model = load.skeleton(self.repo, self.about, family)
         chose("model", config.model, f"{self.about['model_type']}, {len(model.layers)} layers")
-        stored = stored_quant(self.repo, self.about)
+        stored = load.stored_quant(self.repo, self.about)
         if stored != "none" and config.quant not in (None, stored):
             raise InputError(
                 f"{config.model} is stored in {stored}, so it cannot be {config.quant}. "
@@ -49,15 +56,23 @@ class Assembly:
             raise InputError(f"This model takes at most {limit} tokens. Lower --max-length.")
         self.max_length, self.quant = config.max_length or min(1024, limit), config.quant or stored
         self.config = replace(config, max_length=self.max_length, quant=self.quant)  # type: ignore[arg-type]
-        self.record = read_record(config.adapter)
-        if (vocab := self.record.get("base_vocab", model.vocab)) != model.vocab:
+        record = read_record(config.adapter)
+        if (vocab := record.get("base_vocab", model.vocab)) != model.vocab:
             raise InputError(
                 f"{config.adapter} was trained on a vocabulary of {vocab} rows, and {config.model} "
                 f"has {model.vocab}. Give the --model that it was trained on."
             )
         self.tokenizer, self.new_ids, self.own_tokenizer = self.find_tokenizer()
         if not self.own_tokenizer:
-            resize(model, max(model.vocab, self.tokenizer.size))  # spare rows are never dropped
+            load.resize(
+                model, max(model.vocab, self.tokenizer.size)
+            )  # spare rows are never dropped
+        shapes = [source.shape for source in sources]
+        template, reason = choose_template(config, self.tokenizer, shapes, chatting)
+        note(f"{'format':<14}{reason}")
+        stops = [n for n in load.stop_ids(self.repo, self.about) if n < self.tokenizer.size]
+        today = datetime.fromisoformat(date or record.get("date") or f"{datetime.now():%Y-%m-%d}")
+        self.form = Format(self.config, self.tokenizer, template, stops, today)
 
     def find_tokenizer(self) -> tuple[Tokenizer, range, bool]:
         """The tokenizer, the ids that the base has no rows for, and whether it is the base's."""
@@ -87,40 +102,18 @@ class Assembly:
         own = other is None and not config.add_tokens
         return tokenizer, range(0) if own else range(known, tokenizer.size), own
 
-    def format(
-        self, sources: list[Source], date: str | None = None, chatting: bool = False
-    ) -> Format:
-        literal = not chatting and all(source.shape.literal for source in sources)
-        source, reason = choose_template(self.config, self.tokenizer, literal)
-        if sources and all(source.shape.text for source in sources) and not self.config.adapter:
-            plain = replace(self.config, chat_template="none")
-            source, reason = choose_template(plain, self.tokenizer, True)[0], "plain text, then EOS"
-            if self.config.system or self.config.chat_template not in (None, "none"):
-                note("Plain text has no turns, so --system and --chat-template do not touch it.")
-        note(f"{'format':<14}{reason}")
-        stops: list = []
-        for about in (self.about, self.repo.json("generation_config.json")):
-            ids = about.get("eos_token_id")
-            stops += ids if isinstance(ids, list) else [ids]
-        stops = [n for n in stops if isinstance(n, int) and 0 <= n < self.tokenizer.size]
-        date = date or self.record.get("date") or datetime.now().date().isoformat()
-        return Format(self.config, self.tokenizer, source, stops, datetime.fromisoformat(date))
-
-    def examples(
-        self, sources: list[Source], form: Format, max_rows: int | None = None
-    ) -> Examples:
-        examples = read_examples(self.config, sources, form, max_rows)
+    def examples(self, sources: list[Source], max_rows: int | None = None) -> Examples:
+        examples = read_examples(sources, self.form, max_rows)
         if self.tokenizer.size > self.model.vocab:
             self.check_token(max(examples.ids))
         return examples
 
     def split(
-        self, sources: list[Source], held_out: list[Source], form: Format
+        self, sources: list[Source], held_out: list[Source]
     ) -> tuple[Examples, Examples, Examples]:
         """All examples of --data, those to train on, and the held-out ones."""
-        every = self.examples(sources, form, self.config.max_rows)
-        held = self.examples(held_out, form) if held_out else None
-        return every, *split(self.config, every, held)
+        every = self.examples(sources, self.config.max_rows)
+        return every, *split(self.config, every, self.examples(held_out) if held_out else None)
 
     def check_token(self, number: int) -> None:
         if number >= self.model.vocab:
@@ -135,6 +128,13 @@ class Assembly:
             tokens = None if self.own_tokenizer else self.tokenizer.size
             load_adapter(self.model, Path(self.config.adapter), self.config.dropout, tokens)
 
+    def save_adapter(self, folder: Path) -> None:
+        """The adapter, with all that it takes to use it as it was trained."""
+        save_adapter(self.model, folder, self.repo.name, self.repo.revision)
+        write_record(folder, self.form, self.model.stored_vocab)
+        if not self.own_tokenizer:
+            self.tokenizer.save(folder, self.tokenizer.chat_template)
+
     def configure(self, device: Device, precision: Precision, longest: int) -> None:
         """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
         dtype, pattern, asked = precision.compute, self.model.pattern, self.config.attention
@@ -148,7 +148,8 @@ class Assembly:
         chose("attention", kernel, reason)
 
     def stream(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
-        return stream_weights(self.model, self.repo, device.name, self.quant, master, self.new_ids)
+        model, repo = self.model, self.repo
+        return load.stream_weights(model, repo, device.name, self.quant, master, self.new_ids)
 
     def load_for_use(self, longest: int, master: torch.dtype | None = None) -> None:
         """Read the weights, for a command or a notebook that has no memory plan to make."""

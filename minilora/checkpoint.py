@@ -3,11 +3,7 @@
 Data order and dropout follow from the seed and the step, so no generator state is stored.
 """
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,6 +11,8 @@ import torch
 from minilora.config import FORMAT_VERSION, Config, check_version, flag
 from minilora.disk import Json, reading, replacing
 from minilora.messages import InputError, note
+from minilora.models.trainable import trainable
+from minilora.step import Learner
 
 FILE = Path("checkpoint", "state.pt")
 SECONDS = 600  # the longest stretch of work that a crash may cost
@@ -30,14 +28,52 @@ MAY_CHANGE = {
 # fmt: on
 
 
-def save_checkpoint(folder: Path, config: Config, state: Json) -> None:
-    state = state | {"format_version": FORMAT_VERSION, "settings": asdict(config)}
+@dataclass
+class Progress:
+    """What a run has decided and done so far. A new run starts with none of it."""
+
+    settings: Json = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)  # fingerprints of the examples
+    date: str | None = None  # some chat templates write it
+    dtype: str | None = None
+    split: tuple[int, bool] | None = None  # tokens in a pass, and checkpointing
+    untrained: list[int] = field(default_factory=list)  # tokens that the base never learnt
+    answer_before: str | None = None
+    history: list[Json] = field(default_factory=list)  # the lines of metrics.jsonl
+    # The learner's state, held here only from `load_checkpoint` until `restore`.
+    weights: Json = field(default_factory=dict)
+    optimizer: Json = field(default_factory=dict)
+    scaler: Json = field(default_factory=dict)
+
+    @property
+    def step(self) -> int:
+        """How many steps are done."""
+        return self.history[-1]["step"] if self.history else 0
+
+    def curve(self, key: str) -> list[tuple[int, float]]:
+        return [(line["step"], line[key]) for line in self.history if line.get(key) is not None]
+
+    def best(self) -> tuple[int, float]:
+        """The first step with the lowest held-out loss, and that loss."""
+        return min(self.curve("eval_loss"), key=lambda point: point[1])
+
+
+def save_checkpoint(folder: Path | None, progress: Progress, learner: Learner) -> None:
+    """Of several processes only the first has a folder, and the others write nothing."""
+    if folder is None:
+        return
+    state = vars(progress) | {
+        "format_version": FORMAT_VERSION,
+        "split": (learner.micro_tokens, learner.model.checkpointing),
+        "weights": {name: param.detach() for name, param in trainable(learner.model).items()},
+        "optimizer": learner.optimizer.state_dict(),
+        "scaler": learner.scaler.state_dict(),
+    }
     with replacing(folder / FILE) as aside, open(aside, "wb") as file:
         torch.save(state, file)
 
 
-def load_checkpoint(folder: Path) -> Json:
-    """Empty if the run had not saved one yet."""
+def load_checkpoint(folder: Path) -> Progress:
     if not (path := folder / FILE).is_file():
         if any(folder.glob("*model*.safetensors")):
             raise InputError(
@@ -45,17 +81,26 @@ def load_checkpoint(folder: Path) -> Json:
                 "Train further with --adapter and a new --output, or start again with --overwrite."
             )
         note(f"{folder} has no checkpoint yet, so the run starts from step 0.")
-        return {}
+        return Progress()
     with reading(path, "Restore it from a copy, or start again with --overwrite."):
         state = torch.load(path, "cpu", weights_only=True)
-    check_version(state.get("format_version"), path)
-    return state
+    check_version(state.pop("format_version", None), path)
+    return Progress(**state)
 
 
-def check_settings(state: Json, config: Config) -> None:
-    before, now = asdict(Config()) | state["settings"], asdict(config)
+def restore(learner: Learner, progress: Progress) -> None:
+    for name, param in trainable(learner.model).items():
+        param.data.copy_(progress.weights.pop(name))
+    learner.optimizer.load_state_dict(progress.optimizer)
+    progress.optimizer = {}
+    if progress.scaler:
+        learner.scaler.load_state_dict(progress.scaler)
+
+
+def check_settings(progress: Progress, config: Config) -> None:
+    before, now = asdict(Config()) | progress.settings, asdict(config)
     changed = [name for name in now if name not in MAY_CHANGE and before[name] != now[name]]
-    if "dtype" in changed and config.dtype in ("auto", state["dtype"]):
+    if "dtype" in changed and config.dtype in ("auto", progress.dtype):
         changed.remove("dtype")
     if changed:
         listed = ", ".join(f"{flag(name)} {before[name]!r} -> {now[name]!r}" for name in changed)
@@ -65,30 +110,10 @@ def check_settings(state: Json, config: Config) -> None:
         )
 
 
-def check_data(state: Json, fingerprints: dict[str, str]) -> None:
-    for name, fingerprint in fingerprints.items():
-        if state["data"][name] != fingerprint:
+def check_data(progress: Progress, fingerprints: dict[str, str]) -> None:
+    for name, before in progress.data.items():
+        if fingerprints[name] != before:
             raise InputError(
                 f"The {name} data changed since the checkpoint: the files, the chat template or "
                 "the tokenizer give other tokens. Restore them, or start a new run with --adapter."
             )
-
-
-@contextmanager
-def catching_signals() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM only set the event, so that the step can finish. A second Ctrl-C stops."""
-    asked = threading.Event()
-
-    def handle(number: int, frame: object) -> None:
-        if asked.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        asked.set()
-
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield asked
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

@@ -1,11 +1,13 @@
-"""Several processes under torchrun. With one process, everything here does nothing.
+"""The processes of a run: one, or several under torchrun. They start, sum and stop together.
 
 Every rank knows every step's examples, so it picks its own share without asking the others. All
 that trains is replicated, and one all-reduce a step sums the gradients.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -58,9 +60,6 @@ class World:
         if self.size > 1:
             dist.all_reduce(value)
         return value
-
-    def any(self, flag: bool) -> bool:
-        return any(self.gather(flag))
 
     def sum_gradients(self, params: Sequence[nn.Parameter]) -> None:
         if self.size > 1:
@@ -116,3 +115,26 @@ def join(device: Device, shard: bool, planning: bool) -> Iterator[World]:
             ) from error
         raise
     dist.destroy_process_group()
+
+
+@contextmanager
+def catching_signals(world: World) -> Iterator[Callable[[], bool]]:
+    """Yields a test of whether any process got Ctrl-C or SIGTERM, so that all finish their step.
+
+    A second Ctrl-C stops at once.
+    """
+    asked = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked.set()
+
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield lambda: any(world.gather(asked.is_set()))
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -14,7 +14,7 @@ from minilora.data.examples import Examples
 from minilora.device import tune_allocator
 from minilora.distributed import World
 from minilora.messages import RunFailed, chose
-from minilora.models.decoder import Decoder
+from minilora.models.decoder import Decoder, evaluating
 from minilora.step import token_losses
 
 ROWS_AT_ONCE = 256  # are sorted into passes together, so that many share their prefixes
@@ -22,22 +22,21 @@ ROWS_AT_ONCE = 256  # are sorted into passes together, so that many share their 
 
 @torch.no_grad()
 def mean_loss(model: Decoder, examples: Examples, micro_tokens: int, world: World) -> float:
-    training, _ = model.training, model.eval()
     total, starts = 0.0, range(0, len(examples), ROWS_AT_ONCE)
     for start in tqdm(starts, "evaluating", delay=5, leave=False, disable=not world.first or None):
         some = [examples[i] for i in range(start, min(start + ROWS_AT_ONCE, len(examples)))]
         share = torch.zeros((), device=model.device)
-        for rows, weight in world.passes(some, micro_tokens):
-            share += token_losses(model, make_batch(rows, model.device)).sum() * weight
+        with evaluating(model):
+            for rows, weight in world.passes(some, micro_tokens):
+                share += token_losses(model, make_batch(rows, model.device)).sum() * weight
         total += world.sum(share).item()
-    model.train(training)
     return total / examples.trained.count(1)
 
 
 def evaluate(config: Config) -> None:
     sources = open_files(config, config.data, held_out=True)
-    parts = Assembly(config)
-    examples = parts.examples(sources, parts.format(sources), config.max_rows)
+    parts = Assembly(config, sources)
+    examples = parts.examples(sources, config.max_rows)
     parts.load_for_use(max(examples.lengths()))
     tune_allocator(roomy=True)
     if not isinstance(size := config.micro_tokens, int):

@@ -14,12 +14,12 @@ from minilora.attention import Cache, Rows
 from minilora.config import Config
 from minilora.data.batches import share_prefixes
 from minilora.data.chat import Format, readable
-from minilora.data.dataset import each_row, open_files
+from minilora.data.dataset import Source, each_row, open_files
 from minilora.data.shapes import Conversation, read_prompt
 from minilora.data.tokenizer import Tokenizer
 from minilora.device import on_device, tune_allocator
 from minilora.messages import InputError, RunFailed, note
-from minilora.models.decoder import Decoder
+from minilora.models.decoder import Decoder, evaluating
 
 
 def pick(logits: Tensor, temperature: float, top_p: float) -> Tensor:
@@ -72,19 +72,17 @@ def new_tokens(
 
 def complete(
     model: Decoder, form: Format, prompts: list[list[int]], config: Config
-) -> list[tuple[str, bool]]:
-    """Each prompt's answer, and whether it stopped by itself."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    training, _ = model.training, model.eval()
-    for row, token in new_tokens(model, form, prompts, config):
-        answers[row].append(token)
-    model.train(training)
-    ended = [ids[-1] in form.stops for ids in answers]
-    texts = [
-        form.tokenizer.decode(ids[: len(ids) - end])
-        for ids, end in zip(answers, ended, strict=True)
-    ]
-    return list(zip(texts, ended, strict=True))
+) -> Iterator[tuple[str, bool]]:
+    """Each prompt's answer, and whether it stopped by itself. A batch is answered at a time."""
+    for start in range(0, len(prompts), config.batch_size):
+        batch = prompts[start : start + config.batch_size]
+        answers: list[list[int]] = [[] for _ in batch]
+        with evaluating(model):
+            for row, token in new_tokens(model, form, batch, config):
+                answers[row].append(token)
+        for ids in answers:
+            ended = ids[-1] in form.stops
+            yield form.tokenizer.decode(ids[:-1] if ended else ids), ended
 
 
 def text_pieces(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
@@ -124,60 +122,59 @@ def stream(model: Decoder, form: Format, prompt: list[int], config: Config) -> s
 def chat(model: Decoder, form: Format, config: Config) -> None:
     note("Type a message. /new starts again; /exit or Ctrl-D ends the chat.")
     talk = Conversation([])
-    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
-        if (text := line.strip()) == "/exit":
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if (text := (sys.stdin.readline() or "/exit").strip()) == "/exit":
             return
         if text == "/new":
             talk.messages.clear()
         elif text:
             talk.messages.append(form.user_turn(text))
             try:
-                answer = stream(model, form, form.prompt_ids(talk), config)
-                talk.messages.append(
-                    {"role": "assistant", "content": form.tokenizer.escape(answer)}
-                )
+                answer = form.tokenizer.escape(stream(model, form, form.prompt_ids(talk), config))
+                talk.messages.append({"role": "assistant", "content": answer})
             except InputError as error:
                 talk.messages.pop()
                 note(f"Not answered: {error} /new starts again.")
 
 
-def generate(config: Config) -> None:
-    if config.prompt is not None and config.data:
-        raise InputError("--prompt and --data are both given. Give one.")
-    if config.json and config.prompt is None and not config.data:
-        raise InputError("--json needs something to answer. Add --prompt or --data.")
-    sources = open_files(config, config.data, answers=False) if config.data else []
-    parts = Assembly(config)
-    form, model = parts.format(sources, chatting=config.prompt is None and not sources), parts.model
-    asked: list[tuple[str, list[int]]] = []
+def questions(parts: Assembly, sources: list[Source]) -> Iterator[tuple[str, list[int]]]:
+    """The text and the ids of --prompt, or of each row of --data."""
+    config, form = parts.config, parts.form
     if config.prompt is not None:
-        ids = form.prompt_ids(form.bare_prompt(config.prompt))
-        asked.append((config.prompt, check_prompt(ids, model)))
+        yield config.prompt, check_prompt(form.bare_prompt_ids(config.prompt), parts.model)
     for row, shape in islice(each_row(config, sources, answers=False), config.max_rows):
         content = read_prompt(row, shape, form.tokenizer.escape)
+        text = content if isinstance(content, str) else readable(content.messages[-1]["content"])
         try:
-            text = (
-                content if isinstance(content, str) else readable(content.messages[-1]["content"])
-            )
-            asked.append((text, check_prompt(form.prompt_ids(content), model)))
+            yield text, check_prompt(form.prompt_ids(content), parts.model)
         except InputError as error:
             raise row.error(str(error)) from None
-    parts.check_token(max((max(ids) for _, ids in asked), default=0))
-    parts.load_for_use(max((len(ids) for _, ids in asked), default=1))
+
+
+def generate(config: Config) -> None:
+    chatting = config.prompt is None and not config.data
+    if config.prompt is not None and config.data:
+        raise InputError("--prompt and --data are both given. Give one.")
+    if config.json and chatting:
+        raise InputError("--json needs something to answer. Add --prompt or --data.")
+    sources = open_files(config, config.data, answers=False) if config.data else []
+    parts = Assembly(config, sources, chatting)
+    asked = list(questions(parts, sources))
+    model, form, prompts = parts.model, parts.form, [ids for _, ids in asked]
+    parts.check_token(max(map(max, prompts), default=0))
+    parts.load_for_use(max(map(len, prompts), default=1))
     tune_allocator(roomy=True)
     torch.manual_seed(config.seed)
-    if not asked:
-        return chat(model, form, config)
-    if not (config.data or config.json):
-        stream(model, form, asked[0][1], config)
-        return
-    unfinished, size = 0, config.batch_size
-    for start in tqdm(range(0, len(asked), size), "answering", unit="batch", delay=1, disable=None):
-        texts, prompts = zip(*asked[start : start + size], strict=True)
-        for text, (answer, ended) in zip(
-            texts, complete(model, form, list(prompts), config), strict=True
-        ):
+    if chatting:
+        chat(model, form, config)
+    elif not (config.data or config.json):
+        stream(model, form, prompts[0], config)
+    else:
+        unfinished, answers = 0, complete(model, form, prompts, config)
+        bar = tqdm(asked, "answering", unit=" rows", delay=1, disable=None)
+        for (text, _), (answer, ended) in zip(bar, answers, strict=True):
             line = json.dumps({"prompt": text, "response": answer})
             tqdm.write(line if config.json else f"> {text}\n{answer}\n", sys.stdout)
             unfinished += not ended
-    report_unfinished(unfinished)
+        report_unfinished(unfinished)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import sys
 import time
 import zlib
@@ -9,13 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 from tqdm import tqdm
 
-from minilora.config import Config
 from minilora.disk import Json, write_text
 from minilora.messages import InputError, RunFailed
 from minilora.plot import loss_svg
+from minilora.run import Run
 
 Write = Callable[[Json], None]
 QUIET_SECONDS = 10  # between redrawn pictures, and between lines when there is no terminal
@@ -26,89 +28,101 @@ def check_tracker(name: str | None) -> None:
         raise InputError(f"--report-to {name} needs that package. Run `pip install {name}`.")
 
 
-def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
-    return [(record["step"], record[key]) for record in history if record.get(key) is not None]
+def tensorboard(run: Run, folder: Path, stack: ExitStack) -> Write:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # Steps after the checkpoint are about to be repeated, so their first records are hidden.
+    repeated = run.progress.step + 1 if run.progress.step else None
+    board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=repeated))
+
+    def write(record: Json) -> None:
+        for key, value in numbers(record).items():
+            board.add_scalar(key, value, record["step"])
+
+    return write
 
 
-def open_tracker(config: Config, folder: Path, start: int, stack: ExitStack) -> Write:
-    def numbers(record: Json) -> Json:
-        return {key: value for key, value in record.items() if key != "step" and value is not None}
+def wandb(run: Run, folder: Path, stack: ExitStack) -> Write:
+    import wandb
 
-    if config.report_to == "tensorboard":
-        from torch.utils.tensorboard import SummaryWriter
+    group = f"{folder.name}-{zlib.crc32(bytes(folder.resolve())):x}"  # a run and its resumes
+    try:
+        remote = wandb.init(project="minilora", dir=folder, group=group, config=asdict(run.config))
+    except wandb.Error as error:
+        raise InputError(f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+    stack.callback(remote.finish)
+    return lambda record: remote.log(numbers(record), step=record["step"])
 
-        # Steps after the checkpoint are about to be repeated, so their first records are hidden.
-        board = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1 if start else None)
-        stack.callback(board.close)
 
-        def write(record: Json) -> None:
-            for key, value in numbers(record).items():
-                board.add_scalar(key, value, record["step"])
+def numbers(record: Json) -> Json:
+    return {key: value for key, value in record.items() if key != "step" and value is not None}
 
-        return write
-    if config.report_to == "wandb":
-        import wandb
 
-        group = f"{folder.name}-{zlib.crc32(bytes(folder.resolve())):x}"  # a run and its resumes
+def metrics_file(run: Run, folder: Path, stack: ExitStack) -> Write:
+    # Begun again from the checkpoint's history, so that a resumed run has each step exactly once.
+    path = folder / "metrics.jsonl"
+    write_text(path, "".join(json.dumps(record) + "\n" for record in run.progress.history))
+
+    def write(record: Json) -> None:
         try:
-            run = wandb.init(project="minilora", dir=folder, group=group, config=asdict(config))
-        except wandb.Error as error:
-            raise InputError(
-                f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
-            ) from None
-        stack.callback(run.finish)
-        return lambda record: run.log(numbers(record), step=record["step"])
-    return lambda record: None
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise RunFailed(f"Could not write {path}: {error}. Make room, and --resume.") from None
+
+    return write
 
 
-@contextmanager
-def open_log(
-    config: Config, folder: Path | None, history: list[Json], steps: int
-) -> Iterator[Write]:
-    """Yields a function that takes each record and adds it to `history`. No folder: only that."""
-    if folder is None:
-        yield history.append
-        return
-    start, shown = history[-1]["step"] if history else 0, -float("inf")
-    # From the checkpoint's history, so that a resumed run has each step exactly once.
-    write_text(folder / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
-
-    def draw() -> None:
-        curves = {"training": curve(history, "loss"), "held-out": curve(history, "eval_loss")}
-        write_text(folder / "loss.svg", loss_svg(curves))
+def display(run: Run, folder: Path, stack: ExitStack) -> Write:
+    """A bar, or with no terminal a line now and then, and loss.svg."""
+    progress, steps, shown = run.progress, run.steps, -math.inf
+    layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
+    bar = tqdm(total=steps, initial=progress.step, bar_format=layout, disable=None)
+    stack.callback(bar.close)
 
     def write(record: Json) -> None:
         nonlocal shown
-        history.append(record)
-        try:
-            with open(folder / "metrics.jsonl", "a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
-        except OSError as error:
-            raise RunFailed(
-                f"Could not write metrics: {error}. Make room, then --resume."
-            ) from None
-        track(record)
-        step, due = record["step"], time.monotonic() - shown > QUIET_SECONDS
-        loss = record.get("loss", record.get("eval_loss"))
-        text = "loss " + ("not finite" if loss is None else f"{loss:.4f}")
-        if "eval_loss" in record:
+        step, evaluation = record["step"], "eval_loss" in record
+        due = evaluation or step == steps or time.monotonic() - shown > QUIET_SECONDS
+        loss = record["eval_loss" if evaluation else "loss"]
+        text = "loss not finite" if loss is None else f"loss {loss:.4f}"
+        if evaluation:
             tqdm.write(f"step {step}/{steps}: held-out {text}", sys.stderr)
-            return draw()
-        text += f", {record['tokens'] / record['seconds']:,.0f} tokens/s"
-        text += ", skipped (overflow)" * record.get("skipped", False)
-        bar.set_postfix_str(text, refresh=False)
-        bar.update()
-        if bar.disable and (due or step == steps or "skipped" in record):
-            recent = [seconds for _, seconds in curve(history[-50:], "seconds")]
-            left = tqdm.format_interval((steps - step) * sum(recent) / len(recent))
-            tqdm.write(f"step {step}/{steps}: {text}, {left} left", sys.stderr)
+        else:
+            text += f", {record['tokens'] / record['seconds']:,.0f} tokens/s"
+            text += ", skipped (overflow)" if "skipped" in record else ""
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+            if bar.disable and (due or "skipped" in record):
+                seconds = fmean(r["seconds"] for r in progress.history[-50:] if "seconds" in r)
+                left = tqdm.format_interval((steps - step) * seconds)
+                tqdm.write(f"step {step}/{steps}: {text}, {left} left", sys.stderr)
+            shown = time.monotonic() if due else shown
         if due:
-            shown = time.monotonic()
-            draw()
+            draw(run, folder)
 
+    return write
+
+
+def draw(run: Run, folder: Path) -> None:
+    curves = {"training": run.progress.curve("loss"), "held-out": run.progress.curve("eval_loss")}
+    write_text(folder / "loss.svg", loss_svg(curves))
+
+
+@contextmanager
+def open_log(run: Run) -> Iterator[Write]:
+    """Yields a function that takes each record. Every process keeps them; the first shows them."""
+    if run.folder is None:
+        yield run.progress.history.append
+        return
+    trackers = {None: [], "tensorboard": [tensorboard], "wandb": [wandb]}[run.config.report_to]
     with ExitStack() as stack:
-        track = open_tracker(config, folder, start, stack)
-        layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
-        bar = stack.enter_context(tqdm(total=steps, initial=start, bar_format=layout, disable=None))
+        writers = [make(run, run.folder, stack) for make in (metrics_file, *trackers, display)]
+
+        def write(record: Json) -> None:
+            run.progress.history.append(record)
+            for writer in writers:
+                writer(record)
+
         yield write
-    draw()
+    draw(run, run.folder)

@@ -1,6 +1,5 @@
 """A plain Hugging Face model folder, with every update folded into its weights."""
 
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,16 +9,16 @@ from torch import Tensor, nn
 
 from minilora.assemble import Assembly
 from minilora.config import Config
-from minilora.data.chat import Format
-from minilora.device import choose_device, tune_allocator
+from minilora.device import Device, choose_device, tune_allocator
 from minilora.disk import replacing, write_json, write_text
 from minilora.lora import LoRALinear
 from minilora.messages import InputError, RunFailed, chose
 from minilora.models.decoder import Decoder, bare
-from minilora.output import claim, clear
+from minilora.output import claim, staged
 from minilora.precision import DTYPES, NAMES
 
 SHARD_BYTES = 2**30
+STORED = {"float16": "fp16", "bfloat16": "bf16"}  # as config.json names them
 
 
 def folded(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -60,11 +59,8 @@ def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: tor
         shard.clear()
 
     for name, tensor in weights:
-        if (
-            shard
-            and sum(t.nbytes for t in shard.values()) + tensor.numel() * dtype.itemsize
-            > SHARD_BYTES
-        ):
+        held = sum(other.nbytes for other in shard.values())
+        if held and held + tensor.numel() * dtype.itemsize > SHARD_BYTES:
             flush()
         shard[name] = tensor.detach().to("cpu", dtype, copy=True).contiguous()
         total += shard[name].nbytes
@@ -83,63 +79,41 @@ def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: tor
 
 @torch.no_grad()
 def write_model(
-    folder: Path,
-    parts: Assembly,
-    form: Format,
-    dtype: torch.dtype,
-    layers: Iterable[nn.Module] | None = None,
-    replacing_all: bool = False,
+    folder: Path, parts: Assembly, dtype: torch.dtype, layers: Iterable[nn.Module] | None = None
 ) -> None:
-    """Written aside and then moved in, so a failure leaves what was there."""
-    model, aside = parts.model, folder / ".model.partial"
-    shutil.rmtree(aside, ignore_errors=True)
-    try:
-        write_shards(aside, all_weights(model, model.layers if layers is None else layers), dtype)
-        stops = form.stops if len(form.stops) > 1 else form.stops[0]
-        dropped = ("quantization_config", "auto_map", "_name_or_path")
-        about = {key: value for key, value in parts.about.items() if key not in dropped}
-        about |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-        about |= {"vocab_size": model.vocab, "tie_word_embeddings": stays_tied(model)}
-        write_json(aside / "config.json", about | {"eos_token_id": stops})
-        generation = parts.repo.json("generation_config.json")
-        generation.pop("_from_model_config", None)
-        write_json(aside / "generation_config.json", generation | {"eos_token_id": stops})
-        parts.tokenizer.save(aside, form.portable())
-        write_text(aside / "chat_template.jinja", form.portable())
-        if replacing_all:
-            clear(folder)
-        for file in sorted(aside.iterdir()):
-            file.replace(folder / file.name)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    model, form = parts.model, parts.form
+    write_shards(folder, all_weights(model, model.layers if layers is None else layers), dtype)
+    stops = {"eos_token_id": form.stops if len(form.stops) > 1 else form.stops[0]}
+    dropped = ("quantization_config", "auto_map", "_name_or_path")
+    about = {key: value for key, value in parts.about.items() if key not in dropped}
+    about |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    about |= {"vocab_size": model.vocab, "tie_word_embeddings": stays_tied(model)}
+    write_json(folder / "config.json", about | stops)
+    generation = parts.repo.json("generation_config.json")
+    generation.pop("_from_model_config", None)
+    write_json(folder / "generation_config.json", generation | stops)
+    parts.tokenizer.save(folder, form.portable())
+    write_text(folder / "chat_template.jinja", form.portable())
+
+
+def one_at_a_time(parts: Assembly, device: Device) -> Iterator[nn.Module]:
+    """Each layer is read when it is asked for, and forgotten before the next."""
+    tune_allocator(roomy=False)
+    for layer in parts.stream(device, torch.float32):
+        yield layer
+        layer.to_empty(device="meta")
 
 
 def merge(config: Config) -> None:
     if not config.adapter or not config.output:
         raise InputError("merge needs --adapter DIR to read, and --output DIR to write.")
-    with claim(config, can_resume=False) as folder:
+    with claim(config, can_resume=False) as folder, staged(folder, clearing=True) as aside:
         parts = Assembly(config)
-        form = parts.format([])
         parts.attach_adapter()
-        stored = str(parts.about.get("dtype") or parts.about.get("torch_dtype"))
-        dtype = DTYPES.get(config.dtype) or {str(d): d for d in NAMES}.get(
-            f"torch.{stored}", torch.float32
-        )
+        stored = parts.about.get("dtype") or parts.about.get("torch_dtype")
+        dtype = DTYPES[config.dtype if config.dtype != "auto" else STORED.get(str(stored), "fp32")]
         chose("dtype", NAMES[dtype], "the base's" if config.dtype == "auto" else "set by --dtype")
-        into = (
-            "the original weights"
-            if parts.quant == "none"
-            else f"the dequantised {parts.quant} weights"
-        )
-        chose("merging into", into, "as the adapter records, or --quant")
-        device = choose_device(config.device)
-
-        tune_allocator(roomy=False)
-
-        def one_at_a_time() -> Iterator[nn.Module]:
-            for layer in parts.stream(device, torch.float32):
-                yield layer
-                layer.to_empty(device="meta")
-
-        write_model(folder, parts, form, dtype, one_at_a_time(), replacing_all=True)
+        kind = "original" if parts.quant == "none" else f"dequantised {parts.quant}"
+        chose("merging into", f"the {kind} weights", "as the adapter records, or --quant")
+        write_model(aside, parts, dtype, one_at_a_time(parts, choose_device(config.device)))
     print(f"Merged model: {folder}")

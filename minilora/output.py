@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from minilora.config import Config
+from minilora.disk import sync
 from minilora.messages import InputError, note
 
 # fmt: off
@@ -25,8 +26,9 @@ CARD_MARK = "with minilora"  # a README.md without it is somebody's own
 
 def results(folder: Path) -> list[Path]:
     found = [path for pattern in RESULTS for path in sorted(folder.glob(pattern))]
-    card = folder / "README.md"
-    return found + [card] * (card.is_file() and CARD_MARK.encode() in card.read_bytes())
+    if (card := folder / "README.md").is_file() and CARD_MARK.encode() in card.read_bytes():
+        found.append(card)
+    return found
 
 
 def clear(folder: Path) -> None:
@@ -86,9 +88,10 @@ def claim(config: Config, can_resume: bool = True) -> Iterator[Path]:
             )
         try:
             if (found := results(folder)) and not (config.resume or config.overwrite):
+                resume = "--resume to go on, or " if can_resume else ""
                 raise InputError(
                     f"{folder} holds earlier results ({found[0].name}). Choose another --output, "
-                    f"or add {'--resume to go on, or ' * can_resume}--overwrite to replace them."
+                    f"or add {resume}--overwrite to replace them."
                 )
             yield folder
         finally:
@@ -96,3 +99,19 @@ def claim(config: Config, can_resume: bool = True) -> Iterator[Path]:
                 (folder / ".lock").unlink()
                 for path in created:  # a refused run leaves no empty folder behind
                     path.rmdir()
+
+
+@contextmanager
+def staged(folder: Path, clearing: bool = False) -> Iterator[Path]:
+    """Yields a scratch folder. Its files move in only once all of them are written."""
+    aside = folder / ".partial"
+    shutil.rmtree(aside, ignore_errors=True)
+    try:
+        yield aside
+        if clearing:
+            clear(folder)
+        for file in sorted(aside.iterdir()):
+            file.replace(folder / file.name)
+        sync(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

@@ -42,8 +42,8 @@ def histogram(lengths: list[int]) -> list[str]:
 
 def preview(config: Config) -> None:
     sources, held_out = open_data(config)
-    parts = Assembly(config)
-    examples, _, _ = parts.split(sources, held_out, parts.format(sources + held_out))
+    parts = Assembly(config, sources + held_out)
+    examples, _, _ = parts.split(sources, held_out)
     if config.json:
         for example in examples:
             print(json.dumps(example._asdict()))

@@ -1,64 +1,53 @@
 """All that a run decides before it reads any weights, so that a refusal costs nothing."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
 from minilora.adapter import adapter_config
 from minilora.assemble import Assembly
-from minilora.checkpoint import check_data, check_settings
+from minilora.checkpoint import Progress, check_data, check_settings, load_checkpoint
 from minilora.config import Config
 from minilora.data.batches import step_indices
-from minilora.data.chat import Format
 from minilora.data.dataset import Source, open_data
 from minilora.data.examples import Example, Examples
-from minilora.device import GIB, Device, resident
-from minilora.disk import Json
+from minilora.device import Device
 from minilora.distributed import World
 from minilora.lora import add_lora, lora_layers, targeted
 from minilora.messages import InputError, chose, note
 from minilora.models.trainable import trainable, unfreeze
-from minilora.plan import Plan, Planner, heaviest_steps
 from minilora.precision import DTYPES, NAMES, Precision, choose_precision
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
     config: Config
+    world: World
+    folder: Path | None  # only the first process has one, and a dry run has none
+    device: Device
+    precision: Precision
     parts: Assembly
-    form: Format
     source: Source  # the first data file
     examples: Examples
     held_out: Examples
     steps: int
-    device: Device
-    precision: Precision
-    history: list[Json] = field(default_factory=list)  # the lines of metrics.jsonl
-    answer_before: str | None = None
-    untrained: list[int] = field(default_factory=list)  # tokens whose rows the base never learnt
+    progress: Progress
 
-    @property
-    def step(self) -> int:
-        """How many steps are done."""
-        return self.history[-1]["step"] if self.history else 0
+    def indices_of(self, step: int) -> list[int]:
+        seed = None if self.config.no_shuffle else self.config.seed
+        return step_indices(len(self.examples), self.config.batch_size, seed, step)
 
     def examples_of(self, step: int) -> list[Example]:
-        seed = None if self.config.no_shuffle else self.config.seed
-        indices = step_indices(len(self.examples), self.config.batch_size, seed, step)
-        return [self.examples[index] for index in indices]
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"training": self.examples.fingerprint(), "held-out": self.held_out.fingerprint()}
+        return [self.examples[index] for index in self.indices_of(step)]
 
 
-def choose_dtypes(config: Config, device: Device, state: Json) -> Precision:
+def choose_dtypes(config: Config, device: Device, earlier: str | None) -> Precision:
     precision, reason = choose_precision(device, config.dtype, config.master_dtype)
     native = {"fp32": True, "bf16": device.native_bf16, "fp16": device.kind == "cuda"}
-    if state and config.dtype == "auto" and native[state["dtype"]]:
-        precision = replace(precision, compute=DTYPES[state["dtype"]])
-        reason = "as before the resume"
+    if earlier and config.dtype == "auto" and native[earlier]:
+        precision, reason = replace(precision, compute=DTYPES[earlier]), "as before the resume"
     chose("compute", NAMES[precision.compute], reason)
     wide = config.master_dtype == "fp32"
     chose("masters", config.master_dtype, "so that small updates count" if wide else "as set")
@@ -88,52 +77,36 @@ def choose_what_trains(parts: Assembly) -> None:
         raise InputError("--shard spreads a frozen base under LoRA. Drop it, or --targets none.")
 
 
-def set_up(config: Config, device: Device, state: Json) -> Run:
-    """Reads the config, the tokenizer and the data, and no weights."""
-    precision = choose_dtypes(config, device, state)
-    if device.kind == "mps" and config.optimizer != "adamw":
-        raise InputError(f"--optimizer {config.optimizer} needs a CPU or CUDA. Use adamw.")
-    sources, held_out = open_data(config)
-    parts = Assembly(config)
-    config = parts.config
-    if state:
-        check_settings(state, config)
-    choose_what_trains(parts)
-    form = parts.format(sources + held_out, state.get("date"))
-    _, examples, held = parts.split(sources, held_out, form)
-    parts.configure(device, precision, max(examples.lengths() + held.lengths()))
-    per_epoch = math.ceil(len(examples) / config.batch_size)
+def count_steps(config: Config, examples: int) -> int:
+    per_epoch = math.ceil(examples / config.batch_size)
     steps = config.steps or math.ceil(round(config.epochs * per_epoch, 9))
     chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
     if config.warmup > steps:
         note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
+    return steps
+
+
+def set_up(config: Config, device: Device, world: World, folder: Path | None = None) -> Run:
+    """Reads the checkpoint, the config, the tokenizer and the data, and none of the base."""
+    progress = world.from_first(load_checkpoint(folder) if folder and config.resume else Progress())
+    precision = choose_dtypes(config, device, progress.dtype)
+    if device.kind == "mps" and config.optimizer != "adamw":
+        raise InputError(f"--optimizer {config.optimizer} needs a CPU or CUDA. Use adamw.")
+    sources, held_out = open_data(config)
+    parts = Assembly(config, sources + held_out, date=progress.date)
+    config = parts.config
+    if progress.step:
+        check_settings(progress, config)
+    choose_what_trains(parts)
+    _, examples, held = parts.split(sources, held_out)
+    parts.configure(device, precision, max(examples.lengths() + held.lengths()))
+    steps = count_steps(config, len(examples))
     if config.patience and (not len(held) or config.eval_every == 0):
         raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
-    run = Run(config, parts, form, sources[0], examples, held, steps, device, precision)
-    if state:
-        check_data(state, run.fingerprints())
-        run.history, run.answer_before = state["history"], state["answer_before"]
-    return run
-
-
-def plan_memory(run: Run, world: World, state: Json) -> tuple[Plan, str | None]:
-    """The plan, and if even that does not fit, why not and what would."""
-    config = replace(run.config, dtype=NAMES[run.precision.compute])  # type: ignore[arg-type]
-    # All ranks plan for the one that is worst off, so they agree.
-    used = max(world.gather(resident())) if run.device.kind == "cpu" else 0
-    device = replace(run.device, memory=min(world.gather(run.device.memory)), used=used)
-    steps = heaviest_steps(config, run.examples, run.steps)
-    planner = Planner(run.parts.model, config, device, world, steps)
-    plan, reason = planner.choose(state.get("split"))
-    chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
-    mode = "on" if plan.checkpointing else "off"
-    chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
-    shares = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.parts.items())
-    chose("memory", f"about {plan.peak / GIB:.2f} GiB", shares)
-    if plan.fits:
-        return plan, None
-    where = "--max-memory" if config.max_memory else "what is free; --max-memory overrides that"
-    return plan, (
-        f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "
-        f"{plan.limit / GIB:.1f} GiB ({where}). {planner.remedy()}"
+    data = {"training": examples.fingerprint(), "held-out": held.fingerprint()}
+    check_data(progress, data)
+    progress.settings, progress.data = asdict(config), data
+    progress.date, progress.dtype = parts.form.today.date().isoformat(), NAMES[precision.compute]
+    return Run(
+        config, world, folder, device, precision, parts, sources[0], examples, held, steps, progress
     )

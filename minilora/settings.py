@@ -87,19 +87,3 @@ def settle(given: Json, training: bool = False) -> Config:
     config = Config(**given)
     tokenizer = locate(config.tokenizer) if config.tokenizer else None
     return replace(config, model=locate(given["model"]), tokenizer=tokenizer)
-
-
-def with_absolute_paths(config: Config) -> Config:
-    """So that run.toml means the same from any folder."""
-
-    def absolute(path: str) -> str:
-        return path if path.startswith("hf://") else str(Path(path).expanduser().resolve())
-
-    template = config.chat_template
-    return replace(
-        config,
-        data=tuple(map(absolute, config.data)),
-        eval_data=tuple(map(absolute, config.eval_data)),
-        chat_template=template if template in (None, "model", "none") else absolute(str(template)),
-        output=config.output and absolute(config.output),
-    )

@@ -30,6 +30,7 @@ class Learner:
     scaler: torch.amp.GradScaler  # disabled, so that it does nothing, unless computing in fp16
     micro_tokens: int
     world: World
+    hopeless: int = 0  # overflows in a row that no lower loss scale can cure
 
 
 def token_losses(model: Decoder, batch: Batch) -> Tensor:
@@ -73,7 +74,11 @@ def train_step(
             group["lr"] = lr
         learner.optimizer.step()
     scaler.update()  # halves the scale after an overflow, and now and then doubles it
-    if not finite and scaler.get_scale() < LOWEST_SCALE:
+    # While there is a scale to lower, an overflow is how the right one is found.
+    if finite or scaler.get_scale() > LOWEST_SCALE:
+        learner.hopeless = 0
+    else:
+        learner.hopeless += 1
         scaler.update(LOWEST_SCALE)
     return {
         "step": step,

@@ -201,13 +201,12 @@ def minilora_generate(job: Json, folder: Path) -> Json:
     from minilora.settings import settle
 
     given = {"adapter": str(folder / "start"), "max_new_tokens": NEW_TOKENS}
+    given["batch_size"] = len(job["batches"][0])
     parts = Assembly(settle(given | {key: job[key] for key in ("device", "dtype")}))
-    form = parts.format([])
     parts.load_for_use(1)
-    seconds, answers = timed(
-        lambda: [complete(parts.model, form, batch, parts.config) for batch in prompt_batches(job)]
-    )
-    return {"seconds": seconds, "texts": [text for batch in answers for text, _ in batch]}
+    prompts = [prompt for batch in prompt_batches(job) for prompt in batch]
+    seconds, answers = timed(lambda: list(complete(parts.model, parts.form, prompts, parts.config)))
+    return {"seconds": seconds, "texts": [text for text, _ in answers]}
 
 
 def peft_generate(job: Json, folder: Path) -> Json:

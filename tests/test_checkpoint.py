@@ -83,7 +83,7 @@ def test_after_a_crash_each_step_is_logged_once(train, at_step, flags, said):
 def test_time_alone_brings_a_checkpoint(train, at_step, monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS", 0)
     at_step(3, crash)
-    assert checkpoint.load_checkpoint(train(status=1))["history"][-1]["step"] == 2
+    assert checkpoint.load_checkpoint(train(status=1)).step == 2
 
 
 def test_changes_are_named_and_a_moved_file_is_no_change(train, at_step, data):

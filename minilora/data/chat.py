@@ -12,10 +12,10 @@ from pathlib import Path
 
 from minilora.config import Config
 from minilora.data.jinja import compile_template
-from minilora.data.shapes import Conversation, patterns
+from minilora.data.shapes import Conversation, Shape, patterns
 from minilora.data.tokenizer import BREAK, Tokenizer
 from minilora.disk import Json, read_text
-from minilora.messages import InputError
+from minilora.messages import InputError, note
 
 # The turns one after another, for rows that bring their own format.
 LITERAL = r"""{%- for m in messages %}
@@ -41,20 +41,27 @@ def template_file(choice: str | None) -> str | None:
     return read_text(Path(choice).expanduser())
 
 
-def choose_template(config: Config, tokenizer: Tokenizer, literal: bool) -> tuple[str, str]:
-    """The template's source and the reason. `literal`: the rows bring their own format."""
+def choose_template(
+    config: Config, tokenizer: Tokenizer, shapes: list[Shape], chatting: bool
+) -> tuple[str, str]:
+    """The template's source and the reason, for data of these shapes or for a live chat."""
     choice, own = config.chat_template, tokenizer.chat_template
-    bos = BOS * bool(tokenizer.bos)
-    if (source := template_file(choice)) is not None:
-        return source, f"the chat template in {choice}"
+    file, bos = template_file(choice), BOS if tokenizer.bos else ""
     if choice == "model" and not own:
         raise InputError("--chat-template model: this model has none. Give none or a Jinja file.")
+    if shapes and all(shape.text for shape in shapes) and not config.adapter:
+        if config.system or choice not in (None, "none"):
+            note("Plain text has no turns, so --system and --chat-template do not touch it.")
+        return bos + LITERAL, "plain text, then EOS"
+    if file is not None:
+        return file, f"the chat template in {choice}"
     explicit = any(patterns(config))
     if own and (choice == "model" or (choice is None and not explicit)):
         return own, "the model's own chat template"
+    if explicit:
+        return bos + LITERAL, "the text as it is, then EOS; an explicit template is the whole text"
     why = "set by --chat-template" if choice else "the model has no chat template"
-    if explicit or literal:
-        why = "an explicit template is the whole text" if explicit else why
+    if not chatting and all(shape.literal for shape in shapes):
         return bos + LITERAL, f"the text as it is, then EOS; {why}"
     return bos + PLAIN, f"built-in ### User / ### Assistant turns, ending in EOS; {why}"
 
@@ -82,12 +89,8 @@ class Format:
             raise InputError("The chat template leaves out the answer. Give another template.")
         end_of_turn = [tokenizer.special[t] for t in tokenizer.spelling.findall(self.closing)[:1]]
         self.stops = list(dict.fromkeys(end_of_turn + stops))
-        self.ends = [
-            text
-            for n in self.stops
-            for text in [tokenizer.decode([n])]
-            if text in tokenizer.special
-        ]
+        spellings = (tokenizer.decode([stop]) for stop in self.stops)
+        self.ends = [text for text in spellings if text in tokenizer.special]
         # Data made for a base model ends in its EOS, which its chat model no longer calls that.
         spelt = self.ends + [text for text in tokenizer.special if re.search("end_?of_?text", text)]
         self.spelt_ends = (*spelt, *map(tokenizer.escape, spelt))
@@ -129,8 +132,8 @@ class Format:
         content = text.join(self.pattern.around()) if self.pattern else text
         return {"role": "user", "content": content}
 
-    def bare_prompt(self, text: str) -> Conversation:
-        return Conversation([self.user_turn(text)])
+    def bare_prompt_ids(self, text: str) -> list[int]:
+        return self.prompt_ids(Conversation([self.user_turn(text)]))
 
     def prompt_ids(self, chat: Conversation | str) -> list[int]:
         """What generation feeds in. A string is plain text to go on from."""

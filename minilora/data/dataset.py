@@ -80,11 +80,10 @@ def each_row(
             raise unknown_shape(source.first, given)
 
 
-def read_examples(
-    config: Config, sources: list[Source], form: Format, max_rows: int | None = None
-) -> Examples:
-    max_length = config.max_length or 1024
-    examples, total, tokenizer = Examples(), 0, form.tokenizer
+def read_examples(sources: list[Source], form: Format, max_rows: int | None = None) -> Examples:
+    config, tokenizer, max_length = form.config, form.tokenizer, form.config.max_length
+    assert max_length, "decided when the model's config was read"
+    examples, total = Examples(), 0
     events: dict[str, list[str]] = defaultdict(list)  # what befell which rows
     bos, rows = tokenizer.encode(tokenizer.bos), each_row(config, sources)
     limited = iter(tqdm(islice(rows, max_rows), "tokenising", unit=" rows", delay=1, disable=None))

@@ -1,5 +1,7 @@
 """The shape that every family has: embed, a stack of layers, finish, and a head."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,3 +87,14 @@ class Decoder(nn.Module):
             else:
                 x = layer(x, rope, attend)
         return self.finish(x)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Inside this block there is no dropout."""
+    training = model.training
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(training)

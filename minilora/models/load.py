@@ -37,6 +37,13 @@ def stored_quant(repo: Repo, config: Json) -> str:
     return about.get("bnb_4bit_quant_type", "fp4") if about.get("load_in_4bit") else "int8"
 
 
+def stop_ids(repo: Repo, config: Json) -> list[int]:
+    """Each of the two files may name one end token, several, or none."""
+    named = (about.get("eos_token_id") for about in (config, repo.json("generation_config.json")))
+    ids = (n for entry in named for n in (entry if isinstance(entry, list) else [entry]))
+    return [n for n in ids if isinstance(n, int) and n >= 0]
+
+
 def skeleton(repo: Repo, config: Json, family: Family | None = None) -> Decoder:
     """The model with no weights in it: enough to count, adapt and plan."""
     family = family or FAMILIES.get(str(config.get("model_type")))
