@@ -34,6 +34,7 @@ KNOWN = {
 }
 # fmt: on
 SAFE_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")  # the others alter the base
+ONLY = {"peft_type": ("LORA",), "init_lora_weights": SAFE_STARTS}
 
 
 def adapter_config(folder: Path) -> Json:
@@ -43,8 +44,7 @@ def adapter_config(folder: Path) -> Json:
     c: Json = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "init_lora_weights": True}
     c |= {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key in sorted(REFUSED) if c.get(key) and c[key] != "none"]
-    refused += ["peft_type"] * (c["peft_type"] != "LORA")
-    refused += ["init_lora_weights"] * (c["init_lora_weights"] not in SAFE_STARTS)
+    refused += [key for key, allowed in ONLY.items() if c[key] not in allowed]
     if refused:
         raise InputError(
             f"{path}: {refused[0]} = {c[refused[0]]!r} is not supported. Merge this adapter with "
@@ -188,10 +188,8 @@ def save_adapter(model: Decoder, folder: Path, base: str, revision: str | None =
             tensors[name] = param
             whole.add(path)
         elif part == "weight" and (owner := path.removesuffix(".base")) in model.replaced:
-            inner = (
-                ".base_layer" if owner in layers else ".token_adapter.base_layer" * (owner != path)
-            )
-            tensors[f"{owner}{inner}.weight"] = param
+            inner = ".base_layer" if owner in layers else ".token_adapter.base_layer"
+            tensors[name if owner == path else f"{owner}{inner}.weight"] = param
     tensors = {PREFIX + name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise RunFailed("The weights are no longer finite, so they are not saved. Lower --lr.")

@@ -64,9 +64,7 @@ class Assembly:
             )
         self.tokenizer, self.new_ids, self.own_tokenizer = self.find_tokenizer()
         if not self.own_tokenizer:
-            load.resize(
-                model, max(model.vocab, self.tokenizer.size)
-            )  # spare rows are never dropped
+            load.resize(model, max(model.vocab, self.tokenizer.size))  # never drops spare rows
         shapes = [source.shape for source in sources]
         template, reason = choose_template(config, self.tokenizer, shapes, chatting)
         note(f"{'format':<14}{reason}")

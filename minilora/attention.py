@@ -28,25 +28,26 @@ def obstacle(
     kernel: str, device: Device, dtype: torch.dtype, head_dim: int, masked: bool
 ) -> str | None:
     """Why `kernel` cannot train this call, or None if it can."""
-    cuda, capability, fp32 = device.kind == "cuda", device.capability, dtype == torch.float32
+    capability, fp32 = device.capability, dtype == torch.float32
+    ampere = capability >= (8, 0)  # or later
     if kernel == "math" or (kernel == "flash" and device.kind == "cpu"):
         return None
-    if not cuda:
+    if device.kind != "cuda":
         return f"does not exist for training on {device.kind}"
     if kernel == "flash":
         consumer_card = capability in ((8, 6), (8, 9)) or capability[0] == 12
+        too_wide = head_dim > 256 or (consumer_card and 192 < head_dim <= 224)
         limits = {
-            "needs a GPU of capability 8.0 or more": capability < (8, 0),
+            "needs a GPU of capability 8.0 or more": not ampere,
             "needs --dtype bf16 or fp16": fp32,
             "takes no mask, which ALiBi and rows past the sliding window need": masked,
-            f"does not take head size {head_dim}": head_dim > 256
-            or (consumer_card and 192 < head_dim <= 224),
+            f"does not take head size {head_dim}": too_wide,
         }
     else:
-        multiple = (4 if capability >= (8, 0) else 1) if fp32 else 8 if capability >= (7, 0) else 1
+        tensor_cores = ampere if fp32 else capability >= (7, 0)  # they read 16 bytes at a time
+        multiple = 16 // dtype.itemsize if tensor_cores else 1
         limits = {
-            "needs --dtype fp16 or fp32 on this GPU": dtype == torch.bfloat16
-            and capability < (8, 0),
+            "needs --dtype fp16 or fp32 on this GPU": dtype == torch.bfloat16 and not ampere,
             f"needs a head size that is a multiple of {multiple}": head_dim % multiple != 0,
         }
     return next((reason for reason, applies in limits.items() if applies), None)

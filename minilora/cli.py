@@ -46,14 +46,12 @@ def parser_for(command: str) -> Parser:
         if bool in types:
             how["action"] = "store_true"
         elif Names in types:
-            how |= {
-                "nargs": "+",
-                "action": "extend",
-                "metavar": "PATH" if "data" in name else "NAME",
-            }
+            how |= {"nargs": "+", "action": "extend"}
+            how["metavar"] = "PATH" if "data" in name else "NAME"
+        elif str in types:
+            how["metavar"] = "TEXT"
         else:
-            value = ["N"] if int in types or float in types else ["TEXT"] * (str in types)
-            how["metavar"] = "|".join(words + value)
+            how["metavar"] = "|".join([*words, "N"] if int in types or float in types else words)
         parser.add_argument(flag(name), **how)
     return parser
 

@@ -156,11 +156,13 @@ def number(name: str, value: Any, where: str) -> float:
         x = float(str(value))
     except ValueError:
         x = math.nan
-    above, below = x > least or (x == least and ends[0] == "["), x < most
+    above = x >= least if ends[0] == "[" else x > least
+    below = x <= most if ends[1] == "]" else x < most
     whole = int in types or (name == "warmup" and x >= 1)
-    if above and (below or (x == most and ends[1] == "]")) and (x.is_integer() or not whole):
+    if above and below and (x.is_integer() or not whole):
         return int(x) if x.is_integer() else x
-    wanted = f"a {'whole ' * whole}number {'at least' if ends[0] == '[' else 'above'} {least}"
+    wanted = "a whole number" if whole else "a number"
+    wanted += f" {'at least' if ends[0] == '[' else 'above'} {least}"
     if most < 2**31 or x > most:
         wanted += f" and {'at most' if ends[1] == ']' else 'below'} {most}"
     raise InputError(f"{where} is {value}, but must be {' or '.join([wanted, *words])}.")

@@ -52,7 +52,7 @@ class World:
         Sharded ranks fetch each layer together, so all of them must make as many passes.
         """
         every = [passes(share, tokens) for share in self.shares(examples)]
-        fillers = (max(map(len, every)) - len(every[self.rank])) * self.sharded
+        fillers = max(map(len, every)) - len(every[self.rank]) if self.sharded else 0
         filler = [Example(examples[0].ids[:2], [False, True])]
         return [(rows, 1) for rows in every[self.rank]] + [(filler, 0)] * fillers
 

@@ -121,7 +121,7 @@ class Repo:
             return path
         if any(Path(self.name).glob("*.gguf")):
             raise InputError(f"{self.name} holds GGUF, which cannot be trained. Use the original.")
-        hint = " An adapter goes after --adapter." * bool(self.find("adapter_config.json"))
+        hint = " An adapter goes after --adapter." if self.find("adapter_config.json") else ""
         raise InputError(f"{self.name} has no {file}. Give a complete model folder.{hint}")
 
     def json(self, file: str) -> Json:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minilora.config import check_all
 from minilora.messages import InputError, nearest
 
 
@@ -83,6 +84,7 @@ def add_lora(
     layer: type[LoRALinear] = LoRALinear,
 ) -> None:
     """Wrap the linears named by `targets` in `layer`, in place."""
+    check_all({"rank": rank, "alpha": alpha, "dropout": dropout}, "add_lora")
     for path in targeted(model, [targets] if isinstance(targets, str) else targets):
         if isinstance(base := model.get_submodule(path), LoRALinear):
             raise InputError(f"{path} has an adapter already. Merge it, or train it further.")

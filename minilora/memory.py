@@ -8,6 +8,7 @@ from minilora.distributed import World
 from minilora.lora import linears, lora_layers
 from minilora.loss import chunk_size
 from minilora.models.decoder import Decoder, bare
+from minilora.models.trainable import trainable
 from minilora.optim import OPTIMIZERS
 from minilora.precision import DTYPES
 from minilora.quant import BITS
@@ -25,14 +26,17 @@ def fixed_bytes(model: Decoder, config: Config, device: Device, world: World) ->
     for name, param in model.named_parameters():
         width = BITS[str(config.quant)] / 8 if id(param) in packed else compute
         ranks = world.size if world.sharded and name.startswith(model.LAYERS) else 1
-        trained += param.numel() * param.requires_grad
-        weights += param.numel() * (not param.requires_grad) * width / ranks
+        if param.requires_grad:
+            trained += param.numel()
+        else:
+            weights += param.numel() * width / ranks
     scratch = 0.0
     if packed:  # one linear, dequantised
         scratch += 2 * compute * max(weight.numel() for weight in matrices)
     if world.sharded:  # one whole layer, as gathered and as unpacked
         scratch += 2 * weights * world.size / len(model.layers)
-    casts, exchanged = compute * (compute != master), 4 * (world.size > 1)
+    casts = 0 if compute == master else compute
+    exchanged = 4 if world.size > 1 else 0  # gradients are summed in one fp32 buffer
     return {
         "weights": weights,
         "adapters": trained * (2 * master + casts + exchanged),  # with their gradients
@@ -46,14 +50,12 @@ def kept_by_a_layer(model: Decoder) -> int:
     s, layer = model.sizes, model.layers[-1]
     adapters, names = lora_layers(layer).values(), linears(layer)
     gated = any(name.endswith("gate_proj") for name in names)
-    width = 2 * s.hidden + s.mlp * (1 + gated)  # in the two norms and the activation
+    width = 2 * s.hidden + s.mlp * (2 if gated else 1)  # in the two norms and the activation
     # A linear that trains keeps its input. Several read one tensor, so there are at most four.
-    training = [
-        m for m in map(layer.get_submodule, names) if any(p.requires_grad for p in m.parameters())
-    ]
+    training = [module for module in map(layer.get_submodule, names) if trainable(module)]
     width += min(sum(m.in_features for m in training), 3 * s.hidden + s.mlp)  # type: ignore[misc]
     # Dropout gives each adapter an input of its own, and a mask.
-    return width + sum(m.rank + 2 * m.in_features * bool(m.dropout) for m in adapters)
+    return width + sum(m.rank + (2 * m.in_features if m.dropout else 0) for m in adapters)
 
 
 def pass_bytes(
@@ -75,4 +77,4 @@ def pass_bytes(
     targets = min(sum(sum(row.trained) for row in rows), chunk_size(model.vocab, device.kind))
     logits = targets * model.vocab * (8 + compute)
     kept = compute * slots * s.hidden if checkpointing else layer
-    return len(model.layers) * kept + (1 + checkpointing) * layer + masks + logits
+    return len(model.layers) * kept + (2 if checkpointing else 1) * layer + masks + logits

@@ -49,9 +49,8 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
     if "model" not in given or locate(given["model"]) == peft.get("base_model_name_or_path"):
         found |= {"revision": peft.get("revision")}
     shape = {"rank": peft["r"], "alpha": peft["lora_alpha"], "dropout": peft.get("lora_dropout")}
-    shape = check_all(
-        shape | {"targets": peft.get("target_modules")}, folder / "adapter_config.json"
-    )
+    shape["targets"] = peft.get("target_modules")
+    shape = check_all(shape, folder / "adapter_config.json")
     for name in ("rank", "alpha") if training else ():
         if given.get(name, shape[name]) != shape[name]:
             raise InputError(

@@ -63,6 +63,16 @@ def test_the_walkthrough_shows_the_real_trainer_and_names_real_code():
         assert re.search(rf"(def|class) {name}\b", page(f"minilora/{file}")), (file, name)
 
 
+def test_the_map_has_every_file_and_imports_only_point_down_it():
+    table = page("docs/walkthrough.md").partition("## The map")[2]
+    order = re.findall(r"`(\w+)/?`", "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", table, re.M)))
+    for path in tiny.ROOT.glob("minilora/**/[!_]*.py"):
+        own = path.relative_to(tiny.ROOT / "minilora").with_suffix("").parts[0]
+        below = order[order.index(own) :]
+        imported = re.findall(r"from minilora(?:\.| import )(\w+)", path.read_text("utf-8"))
+        assert set(imported) <= set(below), path
+
+
 def test_each_example_of_a_shape_is_read(preview):
     for block in blocks("docs/data.md", "json"):
         assert len(preview([json.loads(line) for line in block.splitlines()])) == 2

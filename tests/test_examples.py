@@ -98,3 +98,33 @@ def test_the_e2e_scorer_uses_every_reference(train, tmp_path):
     (tmp_path / "test.csv").write_text(f"mr,ref\na,no\na,{said.upper()}\nb,{said}\n")
     command = [sys.executable, tiny.ROOT / "scripts/score_e2e.py", "test.csv", "--adapter", run]
     assert subprocess.check_output(command, text=True) == "BLEU 100.0 on 2 inputs\n"
+
+
+def test_saving_over_an_adapter_leaves_nothing_of_it_and_a_failed_save_changes_nothing(
+    model, train, tmp_path
+):
+    run, loaded = train(add_tokens="<new>"), minilora.load(model(), **FP32)
+    before = sorted(run.rglob("*"))
+    with pytest.raises(RunFailed, match="no adapter"):
+        loaded.save(run, overwrite=True)
+    with pytest.raises(RunFailed, match="no adapter"):
+        loaded.save("new")
+    assert sorted(run.rglob("*")) == before and not (tmp_path / "new").exists()
+    minilora.add_lora(loaded.model)
+    loaded.save(run, overwrite=True)
+    assert not (run / "tokenizer.json").exists()
+    assert minilora.load(adapter=run, **FP32).model.vocab == loaded.model.vocab
+
+
+def test_mistakes_in_ones_own_loop_are_refused_and_leave_dropout_on(model):
+    loaded = minilora.load(model(), **FP32)
+    for settings in ({"rank": 0}, {"alpha": -1}, {"dropout": 1}):
+        with pytest.raises(minilora.InputError, match=f"add_lora: {min(settings)}"):
+            minilora.add_lora(loaded.model, **settings)
+    for masks in ([], [[False, False]], [[True, True]], [[False, True, True]]):
+        with pytest.raises(minilora.InputError, match="make_batch"):
+            minilora.make_batch([minilora.Example([5, 6], mask) for mask in masks])
+    loaded.model.train()
+    with pytest.raises(minilora.InputError, match="Shorten"):
+        loaded.generate(["zq " * loaded.model.sizes.positions])
+    assert loaded.model.training

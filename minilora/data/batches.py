@@ -12,6 +12,7 @@ from torch import Tensor
 from minilora.attention import Rows
 from minilora.data.examples import Example
 from minilora.device import on_device
+from minilora.messages import InputError
 
 # The largest pass worth making. Beyond it a pass takes more memory and is hardly faster.
 BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
@@ -42,6 +43,11 @@ def inputs(example: Example) -> list[int]:
 
 
 def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") -> Batch:
+    if not examples or not all(len(ids) == len(t) and any(t) and not t[0] for ids, t in examples):
+        raise InputError(
+            "make_batch needs one or more examples. In each, `trained` must be as long as `ids`, "
+            "start with False, and hold a True."
+        )
     ids, paths = share_prefixes([inputs(example) for example in examples])
     slots, targets, counts = [], [], []
     for example, path in zip(examples, paths, strict=True):

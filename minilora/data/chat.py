@@ -74,7 +74,7 @@ class Format:
     ) -> None:
         self.config, self.tokenizer, self.source = config, tokenizer, source
         self.today = today  # some templates write the date, which must not move under a run
-        self.pattern = patterns(config)[0]
+        self.pattern, self.system = patterns(config)[0], tokenizer.escape(config.system or "")
         named = tokenizer.special.get(tokenizer.roles.get("eos_token", ""))
         if not (stops := stops if named is None else [named, *stops]):
             raise InputError("The model names no EOS. Set eos_token in tokenizer_config.json.")
@@ -120,12 +120,6 @@ class Format:
             text = trimmed.removesuffix(next(e for e in self.spelt_ends if trimmed.endswith(e)))
         return text
 
-    def with_system(self, chat: Conversation) -> Conversation:
-        if not self.config.system or any(m["role"] == "system" for m in chat.messages):
-            return chat
-        system = {"role": "system", "content": self.tokenizer.escape(self.config.system)}
-        return Conversation([system, *chat.messages], chat.tools)
-
     def user_turn(self, text: str) -> Json:
         """A bare prompt as a turn. Under --prompt-template it takes the first field's place."""
         text = self.tokenizer.escape(text)
@@ -139,12 +133,12 @@ class Format:
         """What generation feeds in. A string is plain text to go on from."""
         if isinstance(chat, str):
             return self.tokenizer.encode(self.one_bos(self.tokenizer.bos + chat))
-        chat = self.with_system(chat)
+        chat = chat.with_system(self.system)
         return self.tokenizer.encode(self.render(chat, len(chat.messages), prompt=True))
 
     def mark_answers(self, chat: Conversation) -> list[Pieces]:
         """One text for the whole conversation, or several if the template rewrites its past."""
-        chat = self.with_system(chat)
+        chat = chat.with_system(self.system)
         for turn in chat.messages:
             if turn["role"] == "assistant":  # the template adds the end token
                 turn["content"] = self.without_end(turn["content"])
@@ -164,8 +158,8 @@ class Format:
             raise InputError("this chat template would drop its tools. Give one that renders them.")
         if texts and turn["role"] != "assistant":
             rendered = self.render(chat, len(chat.messages))
-        tails = [""] * (len(texts) - 1) + [rendered[len(done) :] * rendered.startswith(done)]
-        return [[*pieces, tail] for pieces, tail in zip(texts, tails, strict=False)]
+        tail = rendered[len(done) :] if rendered.startswith(done) else ""
+        return [[*pieces, tail if pieces is texts[-1] else ""] for pieces in texts]
 
     def split_turn(self, chat: Conversation, index: int, text: str) -> tuple[str, str]:
         """The prompt for the answer at `index`, and that answer. `text` is rendered up to it."""

@@ -36,7 +36,7 @@ def open_files(
         shape = source.shape
         unused = [c for c in source.first.columns if c not in (*shape.columns, *shape.optional)]
         reason = f"{shape.name}, from {', '.join(dict.fromkeys(shape.columns))}"
-        reason += f"; not used: {', '.join(unused)}" * bool(unused)
+        reason += f"; not used: {', '.join(unused)}" if unused else ""
         shown = "the bundled, model-written sample" if path == SAMPLE else name
         chose("held-out data" if held_out else "data", shown, reason)
     return sources
@@ -128,11 +128,10 @@ def read_examples(sources: list[Source], form: Format, max_rows: int | None = No
 
 
 def report(file: str, total: int, examples: Examples, events: dict[str, list[str]]) -> None:
-    lines = [
-        f"{len(rows):,} {event} (row{'s' * (len(rows) > 1)} {', '.join(rows[:5])}"
-        f"{', ...' * (len(rows) > 5)})"
-        for event, rows in events.items()
-    ]
+    lines = []
+    for event, rows in events.items():
+        first = ", ".join(rows if len(rows) <= 5 else [*rows[:5], "..."])
+        lines.append(f"{len(rows):,} {event} ({'rows' if len(rows) > 1 else 'row'} {first})")
     if not len(examples):
         remedy = "Add the answers, or raise --max-length."
         raise InputError(f"{file}: no row is left to use: {'; '.join(lines)}. {remedy}")

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from minilora.data.chat import Format, Pieces
@@ -48,7 +48,7 @@ class Examples:
         return map(self.__getitem__, range(len(self)))
 
     def lengths(self) -> list[int]:
-        return [end - start for start, end in zip(self.ends, self.ends[1:], strict=False)]
+        return [end - start for start, end in pairwise(self.ends)]
 
     def subset(self, indices: list[int]) -> "Examples":
         chosen = Examples()
@@ -66,7 +66,9 @@ def encode_marked(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
     for pieces in texts:
         context = ""  # the token that ended the last answer: the tokenizer looks back no further
         for prompt, answer in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
-            asked += [context + prompt, context + prompt + answer][: 1 + bool(answer)]
+            asked.append(context + prompt)
+            if answer:
+                asked.append(context + prompt + answer)
             context = "".join(tokenizer.spelling.findall(answer)[-1:])
     encoded, examples = iter(tokenizer.encode_all(asked)), []
     for pieces in texts:
@@ -96,7 +98,7 @@ def encode_plain(texts: list[str], form: Format) -> list[list[int]]:
         text += end[0] if end else form.eos
         while (cut := text.find("\n", cuts[-1] + STRETCH)) > 0:
             cuts.append(cut)
-        stretches.append([text[a:b] for a, b in zip(cuts, [*cuts[1:], len(text)], strict=True)])
+        stretches.append([text[a:b] for a, b in pairwise([*cuts, len(text)])])
     results = tokenizer.encode_all([first for first, *_ in stretches])
     for ids, (_, *rest) in zip(results, stretches, strict=True):
         for stretch in rest:
@@ -109,6 +111,6 @@ def blocks(ids: list[int], bos: list[int], max_length: int) -> Iterator[Example]
     cuts = [*range(0, len(ids), max_length - len(bos)), len(ids)]
     if len(cuts) > 2 and len(bos) + cuts[-1] - cuts[-2] == 1:
         cuts[-2] -= 1
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         block = bos + ids[start:end]
         yield Example(block, [False] + [True] * (len(block) - 1))

@@ -57,7 +57,7 @@ def from_hub(source: str, held_out: bool) -> dict[str, Path]:
         raise InputError(f"{source} is not of the form {HUB}OWNER/NAME[/FILE].")
     repo, names = Repo(parts[1], parts[2], "dataset"), [parts[3]]
     if kind_of(parts[3]) not in KINDS:
-        folder = parts[3] + "/" * bool(parts[3])
+        folder = f"{parts[3]}/" if parts[3] else ""
         inside = [name.removeprefix(folder) for name in repo.files() if name.startswith(folder)]
         names = [folder + name for name in pick(inside, source, held_out)]
     return {f"{HUB}{repo.name}/{name}": repo.need(name) for name in names}

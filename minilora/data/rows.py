@@ -90,8 +90,11 @@ def json_rows(name: str, text: str, fits: Fits) -> Found:
         return gap.end() if (gap := GAP.match(text, position)) else position
 
     while (at := skip(at)) < len(text):
-        if text[at] == "[]"[in_array] or (text[at] == "," and number):
-            in_array, at = in_array != (text[at] != ","), at + 1
+        if text[at] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+            continue
+        if text[at] == "," and number:
+            at += 1
             continue
         line, counted, number = line + text.count("\n", counted, at), at, number + 1
         row, deep = Row(name, number, line, {}), f"nested more than {MAX_DEPTH} deep. Flatten it."
@@ -164,7 +167,7 @@ def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[
             names = [column(cell).lstrip("#").strip().strip('"') for cell in cells]
             usable, width = fits(names), len(set(names) - {""})
             # With no usable header, guess one for the error: the first line of the usual width.
-            usual = sum(len(other) == len(cells) for _, other in head) * (width > 1)
+            usual = sum(len(other) == len(cells) for _, other in head) if width > 1 else 0
             rank = (usable, width > 1, 0 if usable else usual, -line, width, -order)
             candidates.append((rank, delimiter, line, names))
     return max(candidates)[1:] if candidates else (delimiters[0], 0, [])

@@ -36,6 +36,12 @@ class Conversation:
     messages: list[Json]  # as chat templates take them
     tools: list[Any] | None = None
 
+    def with_system(self, text: str) -> "Conversation":
+        """A system turn of its own wins."""
+        if not text or any(turn["role"] == "system" for turn in self.messages):
+            return self
+        return Conversation([{"role": "system", "content": text}, *self.messages], self.tools)
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -56,11 +62,10 @@ class Shape:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (
-            ("system",) * (not self.text)
-            + ("tools",) * bool(self.chat)
-            + EXTRAS * isinstance(self.prompt, str)
-        )
+        if self.chat:
+            return "system", "tools"
+        extras = EXTRAS if isinstance(self.prompt, str) else ()
+        return () if self.text else ("system", *extras)
 
     @property
     def name(self) -> str:
@@ -116,11 +121,8 @@ def unknown_shape(row: Row, given: list[Pattern | None]) -> InputError:
     fields = [field for field in fields if field not in ("id", "index", "idx")] or fields
     prompt = next((field for field in fields if field in PROMPTS), fields[0])
     answer = next((f for f in fields if f.rstrip("]").endswith(ANSWERS)), fields[-1])
-    asked = [
-        prompt,
-        *(f for f in fields if f.rstrip("]").endswith(EXTRAS) and f not in (prompt, answer)),
-    ]
-    pattern = "".join(f"{{{field}}}\\n" for field in asked)
+    extras = [f for f in fields if f.rstrip("]").endswith(EXTRAS) and f not in (prompt, answer)]
+    pattern = "".join(f"{{{field}}}\\n" for field in [prompt, *extras])
     flags = f"--prompt-template '{pattern}' --response-template '{{{answer}}}'"
     if len(fields) == 1:
         flags = f"--text-template '{{{prompt}}}'"
@@ -161,9 +163,8 @@ def read_row(row: Row, shape: Shape, escape: Escape) -> Conversation | str:
         turns, tools = (structured(row, name) for name in (shape.chat, "tools"))
         if len(turns) > MAX_TURNS:
             raise row.error(f"more than {MAX_TURNS:,} turns. Split the conversation.")
-        chat = Conversation(
-            [message(row, t, escape) for t in turns], escaped(tools, escape) or None
-        )
+        messages = [message(row, turn, escape) for turn in turns]
+        chat = Conversation(messages, escaped(tools, escape) or None)
     else:
         prompt = part_text(row, shape.prompt, escape)
         for extra in EXTRAS if isinstance(shape.prompt, str) else ():
@@ -173,11 +174,8 @@ def read_row(row: Row, shape: Shape, escape: Escape) -> Conversation | str:
             raise row.error("earlier turns in `history` are not read. Write the row as `messages`.")
         turns = [("user", prompt), ("assistant", part_text(row, shape.answer, escape))]
         chat = Conversation([{"role": role, "content": text} for role, text in turns])
-    if (system := cell(row, "system")).strip() and all(
-        m["role"] != "system" for m in chat.messages
-    ):
-        chat.messages.insert(0, {"role": "system", "content": escape(system)})
-    return chat
+    system = cell(row, "system")
+    return chat.with_system(escape(system)) if system.strip() else chat
 
 
 def read_prompt(row: Row, shape: Shape, escape: Escape) -> Conversation | str:

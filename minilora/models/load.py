@@ -80,8 +80,8 @@ def untie(model: Decoder) -> None:
 
 def match_keys(model: Decoder, repo: Repo, weights: Weights) -> dict[str, dict[str, str]]:
     """The checkpoint's keys for each module, as {path: {"weight": key, ...}}. None may be left."""
-    wanted = {name.replace(".base.", ".") for name, _ in model.named_parameters("", True, False)}
-    wanted = {name for name in wanted if name.endswith((".weight", ".bias"))}
+    names = dict(model.named_parameters(remove_duplicate=False))
+    wanted = {name.replace(".base.", ".") for name in names if name.endswith((".weight", ".bias"))}
     parts: dict[str, dict[str, str]] = {name.rpartition(".")[0]: {} for name in sorted(wanted)}
     root = model.EMBEDDING.partition(".")[0] + "."  # some checkpoints leave it out
     packable, problems = set(linears(model)), []
@@ -145,9 +145,8 @@ def stream_weights(
             packed = quantize(read(path, "weight", leaf.weight.shape).to(device), quant)
         if packed is not None:
             packed.bias = leaf.bias
-            model.set_submodule(
-                path if leaf is model.get_submodule(path) else f"{path}.base", packed
-            )
+            wrapped = leaf is not model.get_submodule(path)
+            model.set_submodule(f"{path}.base" if wrapped else path, packed)
         for name, param in model.get_submodule(path).named_parameters():
             if not name.endswith("packed"):
                 part = name.removeprefix("base.")

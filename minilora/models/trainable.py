@@ -48,10 +48,8 @@ def train_rows(model: Decoder, ids: Sequence[int], master: torch.dtype) -> None:
         if isinstance(module, TrainedRows):
             old = dict(zip(module.token_ids, module.rows, strict=True))
         every = sorted({*old, *ids})
-        rows = torch.stack(
-            [old.get(i, weight[i]).detach().to(weight.device, master) for i in every]
-        )
-        model.set_submodule(path, TrainedRows(bare(module), every, nn.Parameter(rows)))
+        rows = [old.get(i, weight[i]).detach().to(weight.device, master) for i in every]
+        model.set_submodule(path, TrainedRows(bare(module), every, nn.Parameter(torch.stack(rows))))
 
 
 def untrained_tokens(model: Decoder, ids: Sequence[int]) -> list[int]:
