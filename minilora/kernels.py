@@ -26,8 +26,12 @@ def prefers_onednn() -> bool:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, outside autograd."""
-    if x.is_cpu and x.dtype == torch.float32 and prefers_onednn():
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+    if x.is_cpu and x.dtype == torch.float32:
+        if prefers_onednn():
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+        # For a few rows, as in generation, MKL is up to twice as fast with the weight first.
+        if 4 <= len(x) <= 48 and torch.backends.mkl.is_available():
+            return (weight @ x.T).T.contiguous()
     return F.linear(x, weight)
 
 

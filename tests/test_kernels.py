@@ -47,8 +47,11 @@ def test_normalise_and_swiglu(how):
 
 
 @pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
-def test_frozen_matmul(monkeypatch, onednn):
+@pytest.mark.parametrize("rows", [1, 40, 70])
+def test_frozen_matmul(monkeypatch, onednn, rows):
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn)
     weight = torch.randn(7, 24)
     fast = kernels.FrozenMatmul.apply
-    assert_twins(lambda x: fast(x.T, weight.to), lambda x: F.linear(x.T, weight.double()), (24, 40))
+    assert_twins(
+        lambda x: fast(x.T, weight.to), lambda x: F.linear(x.T, weight.double()), (24, rows)
+    )
