@@ -15,21 +15,24 @@ def thinned(curve: Curve, most: int = 400) -> Curve:
     return [(run[-1][0], sum(loss for _, loss in run) / len(run)) for run in runs]
 
 
-def ticks(top: float, least: float) -> list[float]:
-    """Round values from 0 to `top` or just past it."""
-    unit = 10 ** math.floor(math.log10(max(top / 6, least)))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if top <= 6.001 * unit * factor)
-    return [gap * n for n in range(max(1, math.ceil(top / gap)) + 1)]
+def ticks(low: float, high: float, least: float) -> list[float]:
+    """A few round values that span `low` to `high`, at least `least` apart."""
+    wanted = max((high - low) / 6, least)
+    unit = 10 ** math.floor(math.log10(wanted))
+    gap = next(unit * factor for factor in (1, 2, 5, 10) if wanted <= 1.001 * unit * factor)
+    first = math.floor(low / gap)
+    return [gap * n for n in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
 
 
 def loss_svg(curves: dict[str, Curve]) -> str:
     curves = {name: thinned(curve) for name, curve in curves.items() if curve}
     points = [point for curve in curves.values() for point in curve] or [(1, 1.0)]
-    xs, ys = ticks(max(x for x, _ in points), 1), ticks(max(y for _, y in points), 1e-4)
+    steps, losses = zip(*points, strict=True)
+    xs, ys = ticks(0, max(steps), 1), ticks(min(losses), max(losses), max(*losses, 1) / 1000)
 
     def place(step: float, loss: float) -> tuple[float, float]:
-        x, y = LEFT + (RIGHT - LEFT) * step / xs[-1], BOTTOM - (BOTTOM - TOP) * loss / ys[-1]
-        return round(x, 1), round(y, 1)
+        across, up = step / xs[-1], (loss - ys[0]) / (ys[-1] - ys[0])
+        return round(LEFT + (RIGHT - LEFT) * across, 1), round(BOTTOM - (BOTTOM - TOP) * up, 1)
 
     def label(x: float, y: float, text: str, anchor: str = "middle", colour: str = "#333") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
