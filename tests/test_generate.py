@@ -118,6 +118,7 @@ def test_generate_and_the_merged_model_feed_the_training_prefix(
     tokenizer = tiny.transformers.AutoTokenizer.from_pretrained("merged")
     turn = [{"role": "user", "content": prompt}]
     assert tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"] == prefix
+    assert "dict(" not in tokenizer.chat_template  # llama.cpp cannot run that
     stops = json.loads((tmp_path / "merged/generation_config.json").read_text())["eos_token_id"]
     assert stops == ([4, tiny.EOS] if "chat_template" in flags else tiny.EOS)
 

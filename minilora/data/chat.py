@@ -190,11 +190,12 @@ class Format:
         if self.pattern:
             pieces = [json.dumps(piece, ensure_ascii=False) for piece in self.pattern.around()]
             content = " ~ m.content ~ ".join(pieces)
+            turn = f"{{'role': 'user', 'content': {content}}}"  # llama.cpp's Jinja has no dict()
             if bos and self.pattern.around()[0].startswith(bos):
                 source = source.removeprefix(BOS)
             steps.append(
                 "{%- set new = namespace(turns=[]) %}{%- for m in messages %}"
-                f"{{%- set m = dict(m, content={content}) if m.role == 'user' else m %}}"
+                f"{{%- set m = {turn} if m.role == 'user' else m %}}"
                 "{%- set new.turns = new.turns + [m] %}{%- endfor %}{%- set messages = new.turns %}"
             )
         if self.config.system:
