@@ -21,6 +21,8 @@ from minilora.device import on_device, tune_allocator
 from minilora.messages import InputError, RunFailed, note
 from minilora.models.decoder import Decoder, evaluating
 
+UNFINISHED = "did not end within --max-new-tokens or the model's length."
+
 
 def pick(logits: Tensor, temperature: float, top_p: float) -> Tensor:
     """[rows, vocab] -> [rows]."""
@@ -97,11 +99,6 @@ def text_pieces(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
     yield tokenizer.decode(ids)[len(shown) :]
 
 
-def report_unfinished(count: int) -> None:
-    if count:
-        note(f"{count} of the answers did not end within --max-new-tokens or the model's length.")
-
-
 def stream(model: Decoder, form: Format, prompt: list[int], config: Config) -> str:
     answer, ended = "", False
 
@@ -115,7 +112,8 @@ def stream(model: Decoder, form: Format, prompt: list[int], config: Config) -> s
         print(piece, end="", flush=True)
         answer += piece
     print(flush=True)
-    report_unfinished(not ended)
+    if not ended:
+        note(f"The answer {UNFINISHED}")
     return answer
 
 
@@ -177,4 +175,5 @@ def generate(config: Config) -> None:
             line = json.dumps({"prompt": text, "response": answer})
             tqdm.write(line if config.json else f"> {text}\n{answer}\n", sys.stdout)
             unfinished += not ended
-        report_unfinished(unfinished)
+        if unfinished:
+            note(f"{unfinished} of the answers {UNFINISHED}")

@@ -88,7 +88,7 @@ def test_the_length_limit(cli, refused, tmp_path):
     assert "has 20 tokens, and the model takes 16" in refused(
         "generate", model=folder, prompt="a" * 20
     )
-    assert "did not end" in cli("generate", model=folder, prompt="a" * 14).err
+    assert "The answer did not end" in cli("generate", model=folder, prompt="a" * 14).err
     assert "empty" in refused("generate", model=folder, prompt="")
     assert "at most 16" in refused("train", model=folder, max_length=17)
 
