@@ -53,7 +53,9 @@ def heaviest_steps(run: Run) -> Steps:
 def splits(config: Config, device: Device) -> list[Split]:
     """Fastest first. Checkpointing costs a second forward pass; only tiny passes cost more."""
     best = BEST_PASS[device.kind]
-    sizes = [best >> n for n in range(best.bit_length() - 6)]  # down to 64
+    if device.kind == "cpu" and config.dtype == "fp32":  # where a token takes twice the memory
+        best = best * 3 // 4
+    sizes = [best >> n for n in range(best.bit_length() - 6)]  # none below 64
     if isinstance(config.micro_tokens, int):
         sizes = [config.micro_tokens]
     modes = {"auto": (False, True), "on": (True,), "off": (False,)}[config.checkpointing]
@@ -73,7 +75,8 @@ def choose_plan(run: Run, steps: Steps) -> tuple[Plan, str]:
         every = (rows for share in shares for rows in passes(share, size))
         worst = max(pass_bytes(model, config, device, rows, mode) for rows in every)
         parts = fixed | {"activations": worst}
-        if device.kind == "cpu" and 1.5 * (sum(parts.values()) + HOLES) < limit:
+        # Such a heap can grow to half as much again as planned, so it needs room to spare.
+        if device.kind == "cpu" and 2 * (sum(parts.values()) + HOLES) < limit:
             parts["heap"] = HOLES
         plans.append(plan := Plan(size, mode, parts, limit))
         if plan.fits:

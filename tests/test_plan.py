@@ -27,6 +27,11 @@ def test_the_plan_counts_weights_and_state_and_writes_nothing(plan, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_cpu_takes_smaller_passes_in_fp32(plan):
+    found = [plan(dtype=dtype, max_memory=200).json[0] for dtype in ("fp32", "bf16")]
+    assert [p["micro_tokens"] for p in found] == [768, 1024]
+
+
 def test_less_memory_means_smaller_passes_and_then_checkpointing(plan):
     found = [plan(device="h100", max_memory=gib).json[0] for gib in (200, 60, 30, 18)]
     assert [p["checkpointing"] for p in found] == [False, False, False, True]
