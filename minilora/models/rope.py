@@ -29,6 +29,9 @@ def frequencies(config: Json, head_dim: int, positions: int) -> tuple[float, ...
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         keep = ((turns - low) / (high - low)).clamp(0, 1)
         f = f * (keep + (1 - keep) / rope["factor"])
+    # A precaution: a process's first cos and sin run here on one thread, since MKL's set-up
+    # is suspected of giving coarse values when two threads reach it at once.
+    f[:1].cos().sin()
     return tuple(f.tolist())
 
 
