@@ -1,5 +1,7 @@
 """Adapters in and out, in PEFT's format. What changes the maths is honoured or refused."""
 
+import hashlib
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -76,8 +78,13 @@ def saved_whole(c: Json, path: str) -> bool:
     return any(f".{name}." in f".{path}." for name in c.get("modules_to_save", ()))
 
 
-def load_adapter(model: Decoder, folder: Path, dropout: float, tokens: int | None) -> None:
-    """Attach an adapter to a skeleton. `tokens`: the tokenizer's size, if it is not the base's."""
+def load_adapter(
+    model: Decoder, folder: Path, dropout: float, tokens: int | None
+) -> dict[str, str]:
+    """Attach an adapter to a skeleton, and return its fingerprints.
+
+    `tokens` is the tokenizer's size, if it is not the base's.
+    """
     c = adapter_config(folder)
     if unknown := [key for key in c if c[key] and key not in KNOWN | REFUSED]:
         note(f"{folder}: the settings {', '.join(unknown)} are unknown here, and are not used.")
@@ -102,6 +109,26 @@ def load_adapter(model: Decoder, folder: Path, dropout: float, tokens: int | Non
             f"The adapter in {folder} does not fit this model: {error}. Give the --model (and "
             "--tokenizer) that it was trained with."
         ) from None
+    return fingerprints(model, c, weights, names)
+
+
+def fingerprints(
+    model: Decoder, c: Json, weights: Weights, names: dict[str, str]
+) -> dict[str, str]:
+    """Of the `whole` adapter, and of what stays `fixed` in training: settings and frozen tables.
+
+    `names` gives each stored key's name in the model. Where the base lies is part of neither.
+    """
+    settings = {key: c[key] for key in c.keys() - {"base_model_name_or_path", "revision"}}
+    text = json.dumps(settings, sort_keys=True)
+    frozen = tuple(f"{path}." for path in model.replaced if not saved_whole(c, path))
+    whole = {name: key for key, name in names.items()}
+    fixed = {name: key for name, key in whole.items() if name.startswith(frozen)}
+    fixed = {name: key for name, key in fixed.items() if ".lora_" not in name and ROWS not in name}
+    return {
+        part: hashlib.sha256((text + weights.fingerprint(keys)).encode()).hexdigest()
+        for part, keys in (("whole", whole), ("fixed", fixed))
+    }
 
 
 def take(tensors: dict[str, Tensor], name: str, *shape: int) -> Tensor:

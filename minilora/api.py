@@ -22,8 +22,9 @@ from minilora.merge import write_model
 from minilora.messages import InputError as InputError
 from minilora.models.decoder import Decoder
 from minilora.models.load import Family
-from minilora.output import claim, staged
+from minilora.output import replacing_result, weight_names
 from minilora.settings import settle
+from minilora.signals import uninterrupted
 from minilora.step import token_losses as token_losses
 
 # fmt: off
@@ -65,7 +66,9 @@ class Loaded:
     def save(self, folder: str | Path, *, merged: bool = False, overwrite: bool = False) -> None:
         """The adapter in PEFT's format, or with `merged` a whole model in fp32."""
         config = replace(self._parts.config, output=str(folder), overwrite=overwrite)
-        with claim(config, can_resume=False) as path, staged(path, clearing=True) as aside:
+        needs = weight_names(lora=not merged, tokenizer=not self._parts.own_tokenizer)
+        # These weights exist nowhere else, so a signal waits until they are saved.
+        with uninterrupted(), replacing_result(config, "save", needs) as aside:
             if merged:
                 write_model(aside, self._parts, torch.float32)
             else:

@@ -21,11 +21,12 @@ from minilora.data.examples import Examples
 from minilora.data.split import split
 from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.device import Device, choose_device
+from minilora.disk import Json
 from minilora.hub import Repo
 from minilora.messages import InputError, chose, note
 from minilora.models import load
 from minilora.precision import NAMES, Precision, choose_precision
-from minilora.settings import read_record, write_record
+from minilora.record import read_record, write_record
 
 
 class Assembly:
@@ -38,8 +39,9 @@ class Assembly:
         chatting: bool = False,
         date: str | None = None,
         family: load.Family | None = None,
+        commit: str | None = None,
     ) -> None:
-        self.repo = Repo(str(config.model), config.revision)
+        self.repo = Repo(str(config.model), config.revision, commit=commit)
         if config.revision and self.repo.local:
             raise InputError(f"--revision is for the Hub, and {config.model} is a folder. Drop it.")
         self.about = load.read_config(self.repo)
@@ -56,7 +58,7 @@ class Assembly:
             raise InputError(f"This model takes at most {limit} tokens. Lower --max-length.")
         self.max_length, self.quant = config.max_length or min(1024, limit), config.quant or stored
         self.config = replace(config, max_length=self.max_length, quant=self.quant)  # type: ignore[arg-type]
-        record = read_record(config.adapter)
+        self.record = record = read_record(config.adapter)
         if (vocab := record.get("base_vocab", model.vocab)) != model.vocab:
             raise InputError(
                 f"{config.adapter} was trained on a vocabulary of {vocab} rows, and {config.model} "
@@ -79,8 +81,12 @@ class Assembly:
             other = Repo(config.tokenizer)
             chose("tokenizer", other.name, "set by --tokenizer")
         elif config.adapter and has_tokenizer(Repo(config.adapter)):
-            other = Repo(config.adapter)
-            chose("tokenizer", other.name, "the adapter brings its own")
+            if self.record.get("brings_tokenizer", True):
+                other = Repo(config.adapter)
+                chose("tokenizer", other.name, "the adapter brings its own")
+            else:
+                reason = f"the adapter was trained with it, not with the one in {config.adapter}"
+                chose("tokenizer", "the model's", reason)
         tokenizer, known = load_tokenizer(other or self.repo), self.model.vocab
         if other is None:
             known = min(known, tokenizer.size)
@@ -121,17 +127,30 @@ class Assembly:
                 f"Remove it from the text, or train a row for it with --add-tokens {text!r}."
             )
 
-    def attach_adapter(self) -> None:
-        if self.config.adapter:
-            tokens = None if self.own_tokenizer else self.tokenizer.size
-            load_adapter(self.model, Path(self.config.adapter), self.config.dropout, tokens)
+    def attach_adapter(self) -> dict[str, str]:
+        """Returns the adapter's fingerprints."""
+        if not self.config.adapter:
+            return {}
+        tokens = None if self.own_tokenizer else self.tokenizer.size
+        return load_adapter(self.model, Path(self.config.adapter), self.config.dropout, tokens)
 
     def save_adapter(self, folder: Path) -> None:
         """The adapter, with all that it takes to use it as it was trained."""
         save_adapter(self.model, folder, self.repo.name, self.repo.revision)
-        write_record(folder, self.form, self.model.stored_vocab)
+        facts = {
+            "base_vocab": self.model.stored_vocab,
+            "base_commit": self.repo.commit,
+            "base_fingerprint": self.model.stored_fingerprint,
+            "brings_tokenizer": not self.own_tokenizer,
+        }
+        write_record(folder, self.form, facts)
         if not self.own_tokenizer:
             self.tokenizer.save(folder, self.tokenizer.chat_template)
+
+    def describe_base(self) -> Json:
+        """What tells this base from any other. Its weights must have been read."""
+        fingerprint = self.model.stored_fingerprint
+        return {"commit": self.repo.commit, "fingerprint": fingerprint, "config": self.about}
 
     def configure(self, device: Device, precision: Precision, longest: int) -> None:
         """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
@@ -147,7 +166,14 @@ class Assembly:
 
     def stream(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
         model, repo = self.model, self.repo
-        return load.stream_weights(model, repo, device.name, self.quant, master, self.new_ids)
+        yield from load.stream_weights(model, repo, device.name, self.quant, master, self.new_ids)
+        if self.record.get("base_fingerprint") not in (None, model.stored_fingerprint):
+            commit = self.record.get("base_commit")
+            source = f" Those are in commit {commit!r}, which --revision selects." if commit else ""
+            note(
+                f"Warning: {self.config.adapter} was trained on other weights than those of "
+                f"{repo.name}, so it may work less well.{source}"
+            )
 
     def load_for_use(self, longest: int, master: torch.dtype | None = None) -> None:
         """Read the weights, for a command or a notebook that has no memory plan to make."""

@@ -4,14 +4,17 @@ import argparse
 import gc
 import importlib
 import io
-import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 from minilora.config import OPTIONS, Names, checked, flag, kinds, read_toml
+from minilora.console import ReaderGone, guarded_streams
 from minilora.disk import Json
-from minilora.messages import InputError, RunFailed, nearest, note
+from minilora.folder import names
+from minilora.folder.listing import read_listing
+from minilora.folder.unlisted import is_marked
+from minilora.messages import InputError, RunFailed, chose, nearest, note
 
 COMMANDS = {
     "train": "Train a LoRA adapter.",
@@ -80,7 +83,27 @@ def parse(command: str, arguments: list[str]) -> Json:
         raise InputError(f"{command} has no --dry-run. Drop it.")
     if others := [name for name in given if command not in OPTIONS[name].metadata["commands"]]:
         note(f"Not used by {command}: {' '.join(map(flag, others))}")
-    return {name: value for name, value in given.items() if name not in others}
+    given = {name: value for name, value in given.items() if name not in others}
+    if file and "output" in given and "output" not in flags:
+        given["output"] = output_of(Path(file).expanduser(), given)
+    return given
+
+
+def output_of(file: Path, given: Json) -> str:
+    """The --output that a file sets. A run.toml that was copied still names the original run."""
+    own, named = file.parent, Path(given["output"]).expanduser()
+    written_by_a_run = file.name == names.SETTINGS and is_marked(own, file.name)
+    if not written_by_a_run or own.resolve() == named.resolve():
+        return given["output"]
+    if given.get("resume") and names.SETTINGS in read_listing(own).files:
+        chose("output", own, f"the run that {file} lies in, though it names {named}")
+        return str(own)
+    if given.get("overwrite") and read_listing(named).files:
+        raise InputError(
+            f"{file} names {named} as its output, which is not its own folder. "
+            "Add --output to say which folder --overwrite is to replace."
+        )
+    return given["output"]
 
 
 def run(arguments: list[str]) -> None:
@@ -116,15 +139,17 @@ def run(arguments: list[str]) -> None:
 def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console that cannot show all text
-    try:
-        run(sys.argv[1:] if arguments is None else arguments)
-        sys.stdout.flush()
-    except (InputError, RunFailed) as error:
-        print(f"minilora: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("\nminilora: interrupted.", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with guarded_streams(writes_files=arguments[:1] in (["train"], ["merge"])):
+        try:
+            run(arguments)
+            sys.stdout.flush()
+        except (InputError, RunFailed) as error:
+            print(f"minilora: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            print("\nminilora: interrupted.", file=sys.stderr)
+            return 1
+        except ReaderGone:  # as after `| head`, which has all that it wanted
+            pass
     return 0

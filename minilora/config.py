@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 from minilora.disk import Json, read_text
 from minilora.messages import InputError, nearest
 
-FORMAT_VERSION = 1  # of run.toml, minilora.json and checkpoints
+FORMAT_VERSION = 1  # of run.toml and minilora.json; a checkpoint and a file list have their own
 
 ALL = "train evaluate generate preview merge"
 DATA = "train evaluate generate preview"
@@ -117,6 +117,7 @@ class Config:
 
 OPTIONS = {entry.name: entry for entry in fields(Config)}
 TEMPLATES = ("prompt_template", "response_template", "text_template")
+ONE_OFF = ("resume", "overwrite", "dry_run", "json")  # these steer one command, and not the run
 
 
 def flag(name: str) -> str:
@@ -180,11 +181,11 @@ def check_all(values: Json, source: object) -> Json:
     return result
 
 
-def check_version(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
+def check_version(version: object, path: Path, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise InputError(
-            f"{path} has format version {version}, and this minilora reads version "
-            f"{FORMAT_VERSION}. Upgrade minilora."
+            f"{path} has format version {version!r}, and this minilora reads up to version "
+            f"{newest}. Upgrade minilora."
         )
 
 
@@ -201,8 +202,7 @@ def to_toml(config: Config) -> str:
     """Every setting of a training run. TOML has no null, so an unset one is a comment."""
     lines = [f"format_version = {FORMAT_VERSION}"]
     for name, entry in OPTIONS.items():
-        one_off = name in ("resume", "overwrite", "dry_run", "json")
-        if "train" in entry.metadata["commands"] and not one_off:
+        if "train" in entry.metadata["commands"] and name not in ONE_OFF:
             value = getattr(config, name)
             text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
             lines.append(f"# {name} is not set" if value is None else f"{name} = {text}")

@@ -91,25 +91,36 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write under. It is synced and renamed to `path` only once it is whole."""
-    aside = path.with_name(f".{path.name}.partial")
+def write_errors(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        aside.write_bytes(b"")
-        mode = aside.stat().st_mode
-        yield aside
-        with suppress(OSError):  # safetensors makes its files owner-only
-            aside.chmod(mode)
-        sync(aside)
-        aside.replace(path)
-        sync(path.parent)
+        yield
     except Exception as error:  # torch and safetensors wrap a full disk in errors of their own
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise RunFailed(
             f"Could not write {path}: {cause}. What was saved before is intact. Make room on "
             "the disk and try again; a training run goes on with --resume."
         ) from error
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write under. It is synced and renamed to `path` only once it is whole."""
+    aside = partial_name(path)
+    try:
+        with write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            aside.write_bytes(b"")
+            mode = aside.stat().st_mode
+            yield aside
+            with suppress(OSError):  # safetensors makes its files owner-only
+                aside.chmod(mode)
+            sync(aside)
+            aside.replace(path)
+            sync(path.parent)
     finally:
         with suppress(OSError):
             aside.unlink()

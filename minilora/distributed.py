@@ -5,9 +5,7 @@ that trains is replicated, and one all-reduce a step sums the gradients.
 """
 
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -115,26 +113,3 @@ def join(device: Device, shard: bool, planning: bool) -> Iterator[World]:
             ) from error
         raise
     dist.destroy_process_group()
-
-
-@contextmanager
-def catching_signals(world: World) -> Iterator[Callable[[], bool]]:
-    """Yields a test of whether any process got Ctrl-C or SIGTERM, so that all finish their step.
-
-    A second Ctrl-C stops at once.
-    """
-    asked = threading.Event()
-
-    def handle(number: int, frame: object) -> None:
-        if asked.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        asked.set()
-
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield lambda: any(world.gather(asked.is_set()))
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

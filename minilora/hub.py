@@ -81,6 +81,8 @@ class Repo:
     name: str  # as `locate` gives it
     revision: str | None = None
     kind: str = "model"
+    # Set by the first download, so that all files are of one commit even if the branch moves.
+    commit: str | None = None
 
     @property
     def local(self) -> bool:
@@ -105,16 +107,18 @@ class Repo:
                 self.name,
                 file,
                 repo_type=self.kind,
-                revision=self.revision,
+                revision=self.commit or self.revision,
                 local_files_only=self.unreachable is not None,
             )
-            return Path(found)
         except errors.EntryNotFoundError as error:
             if required or not (status(error) == 404 or self.unreachable):
                 raise self.refusal(file, error) from None
             return None
         except Exception as error:  # the client lets its HTTP library's own errors through
             raise self.refusal(file, error) from None
+        if snapshot := re.search(r"/snapshots/([0-9a-f]{40})/", Path(found).as_posix()):
+            self.commit = snapshot[1]
+        return Path(found)
 
     def need(self, file: str) -> Path:
         if path := self.find(file, required=True):
@@ -138,6 +142,8 @@ class Repo:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
             cause = f"it is gated. Accept its terms on its Hub page, then {log_in}"
+        elif isinstance(error, errors.RevisionNotFoundError) and self.commit:
+            cause = f"its commit {self.commit} is gone. Give a --revision with the same weights"
         elif isinstance(error, errors.RevisionNotFoundError):
             cause = f"it has no revision {self.revision!r}. Check --revision"
         elif isinstance(error, errors.RepositoryNotFoundError) or status(error) == 401:

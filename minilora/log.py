@@ -9,13 +9,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from statistics import fmean
 
 from tqdm import tqdm
 
-from minilora.disk import Json, write_text
-from minilora.messages import InputError, RunFailed
+from minilora.disk import Json
+from minilora.folder import names
+from minilora.folder.owner import Folder
+from minilora.messages import InputError
 from minilora.plot import loss_svg
 from minilora.run import Run
 
@@ -28,12 +29,14 @@ def check_tracker(name: str | None) -> None:
         raise InputError(f"--report-to {name} needs that package. Run `pip install {name}`.")
 
 
-def tensorboard(run: Run, folder: Path, stack: ExitStack) -> Write:
+def tensorboard(run: Run, folder: Folder, stack: ExitStack) -> Write:
     from torch.utils.tensorboard import SummaryWriter
 
     # Steps after the checkpoint are about to be repeated, so their first records are hidden.
-    repeated = run.progress.step + 1 if run.progress.step else None
-    board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=repeated))
+    repeated = run.progress.step + 1 if run.progress.step else 0
+    with folder.adopting(names.EVENTS):
+        writer = SummaryWriter(str((folder.path / names.EVENTS).parent), purge_step=repeated)
+    board = stack.enter_context(writer)
 
     def write(record: Json) -> None:
         for key, value in numbers(record).items():
@@ -42,12 +45,13 @@ def tensorboard(run: Run, folder: Path, stack: ExitStack) -> Write:
     return write
 
 
-def wandb(run: Run, folder: Path, stack: ExitStack) -> Write:
+def wandb(run: Run, folder: Folder, stack: ExitStack) -> Write:
     import wandb
 
-    group = f"{folder.name}-{zlib.crc32(bytes(folder.resolve())):x}"  # a run and its resumes
+    path = folder.destination  # wandb keeps its files in there, and minilora never touches them
+    group = f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"  # a run and its resumes
     try:
-        remote = wandb.init(project="minilora", dir=folder, group=group, config=asdict(run.config))
+        remote = wandb.init(project="minilora", dir=path, group=group, config=asdict(run.config))
     except wandb.Error as error:
         raise InputError(f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
     stack.callback(remote.finish)
@@ -58,22 +62,14 @@ def numbers(record: Json) -> Json:
     return {key: value for key, value in record.items() if key != "step" and value is not None}
 
 
-def metrics_file(run: Run, folder: Path, stack: ExitStack) -> Write:
+def metrics_file(run: Run, folder: Folder, stack: ExitStack) -> Write:
     # Begun again from the checkpoint's history, so that a resumed run has each step exactly once.
-    path = folder / "metrics.jsonl"
-    write_text(path, "".join(json.dumps(record) + "\n" for record in run.progress.history))
-
-    def write(record: Json) -> None:
-        try:
-            with open(path, "a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
-        except OSError as error:
-            raise RunFailed(f"Could not write {path}: {error}. Make room, and --resume.") from None
-
-    return write
+    lines = [json.dumps(record) + "\n" for record in run.progress.history]
+    folder.write(names.METRICS, "".join(lines))
+    return lambda record: folder.append(names.METRICS, json.dumps(record) + "\n")
 
 
-def display(run: Run, folder: Path, stack: ExitStack) -> Write:
+def display(run: Run, folder: Folder, stack: ExitStack) -> Write:
     """A bar, or with no terminal a line now and then, and loss.svg."""
     progress, steps, shown = run.progress, run.steps, -math.inf
     layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
@@ -104,9 +100,9 @@ def display(run: Run, folder: Path, stack: ExitStack) -> Write:
     return write
 
 
-def draw(run: Run, folder: Path) -> None:
+def draw(run: Run, folder: Folder) -> None:
     curves = {"training": run.progress.curve("loss"), "held-out": run.progress.curve("eval_loss")}
-    write_text(folder / "loss.svg", loss_svg(curves))
+    folder.write(names.PLOT, loss_svg(curves))
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from minilora.disk import replacing, write_json, write_text
 from minilora.lora import LoRALinear
 from minilora.messages import InputError, RunFailed, chose
 from minilora.models.decoder import Decoder, bare
-from minilora.output import claim, staged
+from minilora.output import MODEL_NEEDS, replacing_result
 from minilora.precision import DTYPES, NAMES
+from minilora.signals import interruptible
 
 SHARD_BYTES = 2**30
 STORED = {"float16": "fp16", "bfloat16": "bf16"}  # as config.json names them
@@ -107,7 +108,7 @@ def one_at_a_time(parts: Assembly, device: Device) -> Iterator[nn.Module]:
 def merge(config: Config) -> None:
     if not config.adapter or not config.output:
         raise InputError("merge needs --adapter DIR to read, and --output DIR to write.")
-    with claim(config, can_resume=False) as folder, staged(folder, clearing=True) as aside:
+    with interruptible(), replacing_result(config, "merge", MODEL_NEEDS) as aside:
         parts = Assembly(config)
         parts.attach_adapter()
         stored = parts.about.get("dtype") or parts.about.get("torch_dtype")
@@ -116,4 +117,4 @@ def merge(config: Config) -> None:
         kind = "original" if parts.quant == "none" else f"dequantised {parts.quant}"
         chose("merging into", f"the {kind} weights", "as the adapter records, or --quant")
         write_model(aside, parts, dtype, one_at_a_time(parts, choose_device(config.device)))
-    print(f"Merged model: {folder}")
+    print(f"Merged model: {Path(config.output).expanduser()}")

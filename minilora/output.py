@@ -1,117 +1,114 @@
-"""The output folder: one writer at a time, and earlier results are never replaced unasked."""
+"""Which folder a command writes, and whether it may replace what is there."""
 
-import errno
-import shutil
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import Literal
 
 from minilora.config import Config
-from minilora.disk import sync
-from minilora.messages import InputError, note
+from minilora.folder import names
+from minilora.folder.owner import Folder, hold
+from minilora.messages import InputError, chose
 
-# fmt: off
-RESULTS = (
-    "adapter_config.json", "adapter_model.*", "minilora.json", "format.jinja", "run.toml",
-    "metrics.jsonl", "loss.svg", "checkpoint", "best", "tensorboard",
-    "config.json", "generation_config.json", "model.safetensors*", "model-*.safetensors",
-    "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
-)
-# fmt: on
-CARD_MARK = "with minilora"  # a README.md without it is somebody's own
-
-
-def results(folder: Path) -> list[Path]:
-    found = [path for pattern in RESULTS for path in sorted(folder.glob(pattern))]
-    if (card := folder / "README.md").is_file() and CARD_MARK.encode() in card.read_bytes():
-        found.append(card)
-    return found
-
-
-def clear(folder: Path) -> None:
-    """Remove earlier results, and nothing else. The checkpoint first, so none outlives its run."""
-    if not any(any(folder.glob(sign)) for sign in ("run.toml", "adapter_*", "model*.safetensors")):
-        return  # a config.json or best/ on its own is somebody else's
-    for path in sorted(results(folder), key=lambda path: path.name != "checkpoint"):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-
-
-def new_folder(model: str) -> Path:
-    name = f"{Path(model).name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
-    options = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in range(1, 1000))
-    return next(folder for folder in options if not folder.exists())
-
-
-def lock(file: IO[bytes]) -> bool:
-    """False if another process holds it. The system drops the lock when its process dies."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        note("This drive has no file locks, so take care to start only one run in this folder.")
-    return True
+Writer = Literal["train", "merge", "save"]
+# transformers would put an adapter that it finds in a model's folder on top of that model.
+MODEL_NEEDS = (*names.MODEL_FILES, "adapter_config.json")
+WEIGHTS_OF_A_MODEL = (*names.MODEL_WEIGHTS, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @contextmanager
-def claim(config: Config, can_resume: bool = True) -> Iterator[Path]:
-    """Hold the folder for this process. Nothing in it changes until the caller calls `clear`."""
-    folder = Path(config.output).expanduser() if config.output else new_folder(str(config.model))
+def claim(config: Config, writer: Writer = "train") -> Iterator[Folder]:
+    """Hold the folder that --output names, or a new one. Yields the folder to write in."""
+    if config.output:
+        path = Path(config.output).expanduser()
+    else:
+        model = Path(str(config.model)).name.lower()
+        path = Path("runs", f"{model}-{time.strftime('%Y%m%d-%H%M%S')}")
+    check_sources(config, path)
+    with hold(path, new=not config.output) as folder:
+        check_earlier_results(config, folder, writer)
+        yield folder_for_run(config, folder) if writer == "train" else folder
+
+
+def check_sources(config: Config, path: Path) -> None:
+    root = path.resolve()
+    replaced = (root, root / names.BEST, root / names.NEXT, root / names.NEXT / names.BEST)
     for source in (config.model, config.adapter, config.tokenizer):
-        if source and Path(source) in (folder.resolve(), folder.resolve() / "best"):
-            raise InputError(f"--output {folder} would replace {source}. Choose another folder.")
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = open(folder / ".lock", "ab")  # noqa: SIM115
-    except OSError as error:
+        if source and Path(source) in replaced:
+            raise InputError(f"--output {path} would replace {source}. Choose another folder.")
+
+
+def check_earlier_results(config: Config, folder: Folder, writer: Writer) -> None:
+    unfinished = [f"{names.NEXT}/{name}" for name in folder.replacement().results()]
+    earlier = folder.results() + unfinished
+    if not earlier:
+        check_no_model(folder.path)
+    elif writer == "merge" and (unfinished or not is_merge(folder)):
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another --output."
-        ) from None
-    with file:
-        if not lock(file):
-            raise InputError(
-                f"Another run is writing to {folder}. Wait, or choose another --output."
-            )
-        try:
-            if (found := results(folder)) and not (config.resume or config.overwrite):
-                resume = "--resume to go on, or " if can_resume else ""
-                raise InputError(
-                    f"{folder} holds earlier results ({found[0].name}). Choose another --output, "
-                    f"or add {resume}--overwrite to replace them."
-                )
-            yield folder
-        finally:
-            with suppress(OSError):
-                (folder / ".lock").unlink()
-                for path in created:  # a refused run leaves no empty folder behind
-                    path.rmdir()
+            f"{folder.path} holds a run or an adapter ({earlier[0]}), and a merge replaces only "
+            "an earlier merge. Choose another --output."
+        )
+    elif not (config.resume or config.overwrite):
+        resume = "--resume to go on, or " if writer == "train" else ""
+        raise InputError(
+            f"{folder.path} holds earlier results ({earlier[0]}). Choose another --output, "
+            f"or add {resume}--overwrite to replace them."
+        )
+
+
+def is_merge(folder: Folder) -> bool:
+    """The best/ of a full fine-tune is a model too, but it has no list of its own."""
+    listed = folder.listing.files
+    has_list = (folder.path / names.LIST).is_file()
+    return has_list and "config.json" in listed and names.SETTINGS not in listed
+
+
+def check_no_model(path: Path) -> None:
+    weights = [name for name in WEIGHTS_OF_A_MODEL if (path / name).exists()]
+    if weights and (path / "config.json").exists():
+        raise InputError(
+            f"{path} holds a model (config.json, {weights[0]}) with no list to show that minilora "
+            "wrote it, so it is never replaced. Choose another --output, or remove it yourself."
+        )
+
+
+def folder_for_run(config: Config, folder: Folder) -> Folder:
+    """A run that is to replace a result works beside it, so that a failed one costs nothing."""
+    replacement = folder.replacement()
+    if config.resume and not (config.overwrite and replacement.owns(names.SETTINGS)):
+        return folder  # `overwrite` beside `resume` says that the run to resume is a replacement
+    if not config.resume and not folder.results():
+        return folder
+    reason = f"the result in {folder.path} is replaced only when this run ends or is stopped"
+    chose("writing in", replacement.path, reason)
+    return replacement
+
+
+def weight_names(lora: bool, tokenizer: bool) -> tuple[str, ...]:
+    """The names that an adapter needs, with or without a tokenizer, or that a model needs."""
+    if not lora:
+        return MODEL_NEEDS
+    return names.ADAPTER_FILES + (names.TOKENIZER_FILES if tokenizer else ())
+
+
+def check_run_names(folder: Folder, weights: tuple[str, ...], best: bool, events: bool) -> None:
+    """Refuse now, and not after hours of training, if a name that the run needs is taken."""
+    moved = list(weights)
+    if best:
+        moved += [f"{names.BEST}/{name}" for name in weights]
+    working = [*names.WORKING_FILES, *([names.EVENTS] if events else [])]
+    folder.require(moved)
+    folder.require(working, follow_links=True)
+    if folder.replaces:
+        folder.replaces.require(moved + working)
 
 
 @contextmanager
-def staged(folder: Path, clearing: bool = False) -> Iterator[Path]:
-    """Yields a scratch folder. Its files move in only once all of them are written."""
-    aside = folder / ".partial"
-    shutil.rmtree(aside, ignore_errors=True)
-    try:
-        yield aside
-        if clearing:
-            clear(folder)
-        for file in sorted(aside.iterdir()):
-            file.replace(folder / file.name)
-        sync(folder)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+def replacing_result(config: Config, writer: Writer, needs: tuple[str, ...]) -> Iterator[Path]:
+    """Yields an empty folder, whose files then become the one result in --output."""
+    with claim(config, writer) as folder:
+        folder.require(needs)
+        with folder.staged(replacing=folder.listing.files) as staging:
+            yield staging
+        folder.replacement().clear()  # or a later --resume would replace this result with it

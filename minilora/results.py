@@ -1,65 +1,105 @@
 """What a run leaves behind: its settings, and its weights with a model card."""
 
-from dataclasses import replace
+import tomllib
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
-from minilora.config import to_toml
-from minilora.disk import write_text
+from minilora.best import best_files, write_best_record
+from minilora.config import Config, to_toml
+from minilora.disk import read_json, read_text, write_json, write_text
+from minilora.folder import names
+from minilora.folder.owner import Folder
 from minilora.lora import lora_layers
 from minilora.merge import write_model
-from minilora.output import CARD_MARK, clear, results, staged
+from minilora.messages import InputError
 from minilora.precision import NAMES
 from minilora.run import Run
+from minilora.settings import with_absolute_paths
 
-CARD = f"""---
+CARD = """---
 pipeline_tag: text-generation
-library_name: {{library}}
-{{base}}---
+library_name: {library}
+{base}---
 
-# {{title}}
+# {title}
 
-Trained {CARD_MARK}. Try it with `minilora generate {{option}} FOLDER`.
+Trained with minilora. Try it with `minilora generate {option} FOLDER`.
 
 | | |
 |---|---|
-{{table}}
+{table}
 """
 
 
-def absolute(path: str) -> str:
-    return path if path.startswith("hf://") else str(Path(path).expanduser().resolve())
-
-
-def save_settings(run: Run) -> None:
-    """Clear the folder for a new run, and write a run.toml that means the same from anywhere."""
-    if run.folder is None:
+def prepare_folder(run: Run) -> None:
+    """A run's first writes. They wait until nothing is left to refuse."""
+    folder, progress = run.folder, run.progress
+    if folder is None:
         return
-    if not run.progress.step:
-        clear(run.folder)
-    config, template = run.config, run.config.chat_template
-    config = replace(
-        config,
-        data=tuple(map(absolute, config.data)),
-        eval_data=tuple(map(absolute, config.eval_data)),
-        chat_template=template if template in (None, "model", "none") else absolute(str(template)),
-        output=absolute(str(run.folder)),
-    )
-    write_text(run.folder / "run.toml", to_toml(config))
+    if not run.config.resume:
+        folder.clear()  # an earlier result is not in here: a replacement has a folder of its own
+        folder.replacement().clear()
+    if progress.kept and not folder.owns(names.BEST_RECORD):
+        with folder.staged() as staging:  # before metrics.jsonl, its only witness, is rewritten
+            write_best_record(staging, *progress.kept, progress.origin())
+    save_settings(folder, run.config)
+    point_best_at_base(folder, run)
 
 
-def save_weights(run: Run, best: bool = False) -> None:
-    """The card goes with the weights to share: best/, or the last ones if none are held out."""
-    if run.folder is None:
+def save_settings(folder: Folder, config: Config) -> None:
+    """Write a run.toml that means the same from anywhere."""
+    settings = asdict(config) | {"output": str(folder.destination)}
+    text = to_toml(Config(**with_absolute_paths(settings)))
+    named = folder.replaces or folder
+    if named.owns(names.SETTINGS):
+        # If the user's edited file says the same, it is kept with its comments.
+        with suppress(InputError, tomllib.TOMLDecodeError):
+            earlier = read_text(named.path / names.SETTINGS)
+            if tomllib.loads(earlier) == tomllib.loads(text):
+                text = earlier
+    folder.write(names.SETTINGS, text)
+
+
+def point_best_at_base(folder: Folder, run: Run) -> None:
+    """The base may have moved since best/ was saved, and best/ may never be saved again."""
+    name = f"{names.BEST}/adapter_config.json"
+    if not folder.owns(name):
         return
-    folder = run.folder / "best" if best else run.folder
-    with staged(folder) as aside:
-        if lora_layers(run.parts.model):
-            run.parts.save_adapter(aside)
-        else:
-            write_model(aside, run.parts, run.precision.master)
-        readme = folder / "README.md"
-        if (best or not len(run.held_out)) and (not readme.exists() or readme in results(folder)):
-            write_text(aside / readme.name, model_card(run))
+    saved = read_json(folder.path / name)
+    base = {"base_model_name_or_path": run.parts.repo.name, "revision": run.parts.repo.revision}
+    if saved | base != saved:
+        with folder.staged() as staging:
+            write_json(staging / name, saved | base)
+
+
+def write_weights(run: Run, place: Path, card: bool) -> None:
+    if lora_layers(run.parts.model):
+        run.parts.save_adapter(place)
+    else:
+        write_model(place, run.parts, run.precision.master)
+    if card:
+        write_text(place / names.CARD, model_card(run))
+
+
+def save_weights(run: Run) -> None:
+    """The card goes with the weights to share: best/, or these if no rows are held out."""
+    if run.folder:
+        with run.folder.staged() as staging:
+            write_weights(run, staging, card=not len(run.held_out))
+
+
+def save_if_best(run: Run, loss: float) -> None:
+    """Keep the weights in best/, if `loss` is the lowest held-out loss yet."""
+    progress = run.progress
+    if run.folder is None or progress.best() != (progress.step, loss):
+        return
+    if progress.kept and progress.kept[1] < loss:  # a resumed run is still catching up with best/
+        return
+    with run.folder.staged(replacing=best_files(run.folder)) as staging:
+        write_weights(run, staging / names.BEST, card=True)
+        write_best_record(staging, progress.step, loss, progress.origin())
+    progress.kept = progress.step, loss
 
 
 def model_card(run: Run) -> str:
@@ -76,9 +116,9 @@ def model_card(run: Run) -> str:
         "Precision": f"{NAMES[run.precision.compute]}, quantisation {config.quant}",
     }
     if layers:
-        names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+        targets = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
         shape = f"rank {config.rank}, alpha {config.alpha}, dropout {config.dropout}"
-        facts["LoRA"] = f"{shape}; {names}"
+        facts["LoRA"] = f"{shape}; {targets}"
     if config.unfreeze:
         facts["Trained whole"] = ", ".join(config.unfreeze)
     for name, key in (("Training loss", "loss"), ("Held-out loss", "eval_loss")):

@@ -8,24 +8,33 @@ import torch
 
 from minilora.adapter import adapter_config
 from minilora.assemble import Assembly
-from minilora.checkpoint import Progress, check_data, check_settings, load_checkpoint
+from minilora.checkpoint import Progress
 from minilora.config import Config
 from minilora.data.batches import step_indices
 from minilora.data.dataset import Source, open_data
 from minilora.data.examples import Example, Examples
 from minilora.device import Device
 from minilora.distributed import World
+from minilora.folder.owner import Folder
 from minilora.lora import add_lora, lora_layers, targeted
 from minilora.messages import InputError, chose, note
 from minilora.models.trainable import trainable, unfreeze
+from minilora.output import check_run_names, weight_names
 from minilora.precision import DTYPES, NAMES, Precision, choose_precision
+from minilora.resume import (
+    check_adapter,
+    check_data,
+    check_settings,
+    commit_to_resume,
+    load_progress,
+)
 
 
 @dataclass(frozen=True)
 class Run:
     config: Config
     world: World
-    folder: Path | None  # only the first process has one, and a dry run has none
+    folder: Folder | None  # only the first process has one, and a dry run has none
     device: Device
     precision: Precision
     parts: Assembly
@@ -56,11 +65,13 @@ def choose_dtypes(config: Config, device: Device, earlier: str | None) -> Precis
     return precision
 
 
-def choose_what_trains(parts: Assembly) -> None:
+def choose_what_trains(parts: Assembly, progress: Progress) -> None:
     config, model = parts.config, parts.model
     torch.manual_seed(config.seed)
     if config.adapter:
-        parts.attach_adapter()
+        fingerprints = parts.attach_adapter()
+        check_adapter(progress, config.adapter, fingerprints)
+        progress.adapter = progress.adapter or fingerprints
         own = adapter_config(Path(config.adapter)).get("target_modules", Config.targets)
         if config.targets not in (tuple(own), (own,)) and (
             set(targeted(model, config.targets)) != set(lora_layers(model))
@@ -86,18 +97,20 @@ def count_steps(config: Config, examples: int) -> int:
     return steps
 
 
-def set_up(config: Config, device: Device, world: World, folder: Path | None = None) -> Run:
+def set_up(config: Config, device: Device, world: World, folder: Folder | None = None) -> Run:
     """Reads the checkpoint, the config, the tokenizer and the data, and none of the base."""
-    progress = world.from_first(load_checkpoint(folder) if folder and config.resume else Progress())
+    progress = world.from_first(load_progress(folder) if folder and config.resume else Progress())
     precision = choose_dtypes(config, device, progress.dtype)
     if device.kind == "mps" and config.optimizer != "adamw":
         raise InputError(f"--optimizer {config.optimizer} needs a CPU or CUDA. Use adamw.")
     sources, held_out = open_data(config)
-    parts = Assembly(config, sources + held_out, date=progress.date)
+    if commit := commit_to_resume(progress, config):
+        chose("commit", commit, "the run started on it, wherever its branch is now")
+    parts = Assembly(config, sources + held_out, date=progress.date, commit=commit)
     config = parts.config
-    if progress.step:
+    if progress.settings:
         check_settings(progress, config)
-    choose_what_trains(parts)
+    choose_what_trains(parts, progress)
     _, examples, held = parts.split(sources, held_out)
     parts.configure(device, precision, max(examples.lengths() + held.lengths()))
     steps = count_steps(config, len(examples))
@@ -105,6 +118,10 @@ def set_up(config: Config, device: Device, world: World, folder: Path | None = N
         raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
     data = {"training": examples.fingerprint(), "held-out": held.fingerprint()}
     check_data(progress, data)
+    if folder:
+        weights = weight_names(bool(lora_layers(parts.model)), tokenizer=not parts.own_tokenizer)
+        events = config.report_to == "tensorboard"
+        check_run_names(folder, weights, best=len(held) > 0, events=events)
     progress.settings, progress.data = asdict(config), data
     progress.date, progress.dtype = parts.form.today.date().isoformat(), NAMES[precision.compute]
     return Run(

@@ -4,44 +4,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from minilora.adapter import adapter_config
-from minilora.config import (
-    FORMAT_VERSION,
-    TEMPLATES,
-    Config,
-    check_all,
-    check_version,
-    flag,
-    read_toml,
-)
-from minilora.data.chat import Format
-from minilora.disk import Json, read_json, write_json, write_text
+from minilora.config import ONE_OFF, TEMPLATES, Config, check_all, flag, read_toml
+from minilora.disk import Json
+from minilora.folder import names
 from minilora.hub import locate
-from minilora.messages import InputError, chose
+from minilora.messages import InputError, chose, note
+from minilora.record import read_record, recorded_settings
 
 SAMPLE_SETTINGS = {"lr": 1e-3, "batch_size": 8, "warmup": 0.1}
-RECORD, FORMAT = "minilora.json", "format.jinja"  # beside an adapter; PEFT ignores both
-
-
-def write_record(folder: Path, form: Format, base_vocab: int) -> None:
-    """What it takes to use an adapter as it was trained, beyond what PEFT stores."""
-    settings = {name: getattr(form.config, name) for name in ("quant", "system", *TEMPLATES)}
-    facts = {"base_vocab": base_vocab, "date": form.today.date().isoformat()}
-    write_text(folder / FORMAT, form.source)
-    write_json(folder / RECORD, {"format_version": FORMAT_VERSION, "settings": settings, **facts})
-
-
-def read_record(adapter: str | None) -> Json:
-    if adapter is None or not (path := Path(adapter, RECORD)).is_file():
-        return {}
-    check_version((record := read_json(path)).get("format_version"), path)
-    return record
+SOURCES = ("model", "adapter", "tokenizer", "chat_template", "data", "eval_data")
 
 
 def from_adapter(folder: Path, given: Json, training: bool) -> Json:
     peft, record = adapter_config(folder), read_record(str(folder))
-    found = dict(record.get("settings", {}))
+    found = recorded_settings(record, folder)
     if record:
-        found["chat_template"] = str(folder / FORMAT)
+        found["chat_template"] = str(folder / names.FORMAT)
     if given.keys() & set(TEMPLATES):  # a new format replaces the old one whole
         found = {k: v for k, v in found.items() if k not in (*TEMPLATES, "chat_template")}
     if "model" not in given:
@@ -57,21 +35,99 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
                 f"{flag(name)} is {given[name]}, but the adapter in {folder} has {shape[name]}, "
                 f"and training starts from it. Drop {flag(name)}."
             )
-    found = check_all(found, folder / RECORD) | (shape if training else {})
+    found = check_all(found, folder / "adapter_config.json") | (shape if training else {})
     used = [f"{flag(name)} {value!r}" for name, value in found.items() if name not in given]
     chose("adapter", folder, "it brings " + (", ".join(used) or "no other setting"))
     return found
 
 
+def absolute(path: str) -> str:
+    return path if path.startswith("hf://") else str(Path(path).expanduser().resolve())
+
+
+def with_absolute_paths(settings: Json) -> Json:
+    """The same settings, in a form that means the same from any folder."""
+    result = dict(settings)
+    for name, value in settings.items():
+        if not value or (name == "chat_template" and value in ("model", "none")):
+            continue
+        if name in ("model", "tokenizer"):
+            result[name] = locate(value)
+        elif name in ("adapter", "chat_template", "output"):
+            result[name] = absolute(value)
+        elif name in ("data", "eval_data"):
+            result[name] = tuple(map(absolute, value))
+    return result
+
+
+def run_to_resume(output: Path, given: Json) -> Path | None:
+    """The folder of the run in `output`, or of the one that was to replace it and was cut short.
+
+    With both there, it is the one that has more of the given settings, or else the one saved last.
+    """
+    asked = with_absolute_paths(given)
+
+    def preference(folder: Path) -> tuple[int, float]:
+        stored = read_toml(folder / names.SETTINGS)
+        shared = sum(stored.get(name) == value for name, value in asked.items())
+        checkpoint = folder / names.CHECKPOINT
+        return shared, checkpoint.stat().st_mtime if checkpoint.is_file() else 0
+
+    runs = [run for run in (output / names.NEXT, output) if (run / names.SETTINGS).is_file()]
+    chosen = max(runs, key=preference, default=None)
+    if len(runs) == 2 and chosen == output:
+        note(f"The run in {runs[0]} was to replace this one. It is not resumed, and stays there.")
+    elif len(runs) == 2:
+        note(f"This resumes a run with --overwrite. To resume the earlier one, delete {chosen}.")
+    return chosen
+
+
+def from_run(given: Json) -> Json:
+    """`given` on top of the settings of the run that it resumes."""
+    if not given.get("output"):
+        raise InputError("--resume continues the run in --output. Give that folder.")
+    if given.get("overwrite"):
+        raise InputError("--resume keeps a run and --overwrite replaces it. Give only one.")
+    output = Path(given["output"]).expanduser()
+    folder = run_to_resume(output, given)
+    if folder is None:
+        return given
+    stored = read_toml(folder / names.SETTINGS)
+    stored = {name: value for name, value in stored.items() if name not in ONE_OFF}
+    settings = follow_moves(stored, given)
+    for name in SOURCES:
+        value = settings.get(name, ())
+        for path in map(Path, [value] if isinstance(value, str) else value):
+            if value == stored.get(name) and path.is_absolute() and not path.exists():
+                raise InputError(
+                    f"The run's {flag(name)}, {path}, is gone. If it has moved, add {flag(name)} "
+                    "with its new place."
+                )
+    return settings | {"overwrite": folder != output}  # a replacement goes on replacing
+
+
+def follow_moves(stored: Json, given: Json) -> Json:
+    """`given` on top of `stored`. What belongs to a model or an adapter moves along with it."""
+    settings = stored | given
+    now = with_absolute_paths(given)
+    for source in ("model", "adapter"):
+        if source not in stored or now.get(source, stored[source]) == stored[source]:
+            continue
+        old, new = Path(stored[source]), Path(now[source])
+        for name in ("chat_template", "tokenizer"):
+            if name in settings and Path(settings[name]).is_relative_to(old):
+                settings[name] = str(new / Path(settings[name]).relative_to(old))
+        # A revision is a name within one repository, and a folder has none.
+        inherited = settings.get("revision") == stored.get("revision")
+        if source == "model" and inherited and (new.is_absolute() or "revision" not in given):
+            settings.pop("revision", None)
+    return settings
+
+
 def settle(given: Json, training: bool = False) -> Config:
     """`given` holds the checked flags and TOML keys. The result's `model` is located."""
     if given.get("resume"):
-        if not given.get("output"):
-            raise InputError("--resume continues the run in --output. Give that folder.")
-        if given.get("overwrite"):
-            raise InputError("--resume keeps a run and --overwrite replaces it. Give only one.")
-        if (stored := Path(given["output"], "run.toml").expanduser()).is_file():
-            given = read_toml(stored) | given
+        given = from_run(given)
     if given.get("adapter"):
         folder = Path(given["adapter"]).expanduser().resolve()
         given = from_adapter(folder, given, training) | given | {"adapter": str(folder)}

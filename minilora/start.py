@@ -12,6 +12,7 @@ from minilora.models.trainable import train_rows, trainable, untrained_tokens
 from minilora.optim import make_optimizer
 from minilora.plan import Plan
 from minilora.quant import QuantLinear
+from minilora.resume import check_base
 from minilora.run import Run
 from minilora.step import Learner
 
@@ -61,6 +62,9 @@ def start(run: Run, plan: Plan) -> Learner:
     tune_allocator(roomy=False)
     for layer in run.parts.stream(run.device, run.precision.master):
         run.world.shard(layer, run.device)
+    base = run.parts.describe_base()
+    check_base(run.progress, run.parts.repo.name, base)
+    run.progress.base = base
     add_token_rows(run)
     count_parameters(model)
     model.train().checkpointing = plan.checkpointing

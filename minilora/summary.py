@@ -83,9 +83,9 @@ def first_prompt(run: Run) -> str:
 
 def summarise(run: Run, plan: Plan) -> None:
     answer = sample_answer(run)  # on every process, since sharded ones fetch each layer together
-    progress, folder, lines = run.progress, run.folder, []
-    if folder is None:
+    if run.folder is None:
         return
+    progress, folder, lines = run.progress, run.folder.destination, []
     losses, chosen = progress.curve("eval_loss"), folder
     kind = "adapter" if lora_layers(run.parts.model) else "model"
     if peak := peak_memory(run.device):
@@ -102,7 +102,7 @@ def summarise(run: Run, plan: Plan) -> None:
         shown |= {"Answer before": progress.answer_before or "", "Answer after": answer}
         lines += [f"{name:<15}{text!r}" for name, text in shown.items()]
     lines.append(f"{kind.capitalize():<15}{folder}")
-    if losses and (best := progress.best())[1] < losses[-1][1]:
+    if losses and (best := progress.kept or progress.best())[1] < losses[-1][1]:
         chosen = folder / "best"
         lines.append(f"{'Better':<15}{chosen}: step {best[0]} had held-out loss {best[1]:.4f}")
     try_it = command("generate", f"--{kind}", chosen, "--prompt", first_prompt(run))

@@ -28,10 +28,6 @@ def stored(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     for path in [*tmp_path.rglob("run.toml"), *tmp_path.rglob("adapter_config.json")]:
         path.write_text(path.read_text().replace("/stored", tmp_path.as_posix()))
-    for path in tmp_path.rglob("state.pt"):
-        state = torch.load(path, weights_only=True)
-        state["settings"]["model"] = str(tmp_path / "models/llama")
-        torch.save(state, path)
 
 
 def assert_curves(run, golden):

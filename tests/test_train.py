@@ -49,6 +49,7 @@ def test_the_default_run_explains_itself_and_its_closing_command_works(cli, mode
     assert all(word in result.out for word in ("Held-out loss", "Answer before", "Answer after"))
     expected = {"run.toml", "metrics.jsonl", "loss.svg", "checkpoint", "best", "minilora.json"}
     expected |= {"adapter_config.json", WEIGHTS, "format.jinja"}
+    expected |= {".minilora-files.json", ".minilora-best.json"}
     assert {path.name for path in run.iterdir()} == expected
     assert [record["step"] for record in tiny.metrics(run, "eval_loss")] == [0, 12]
     assert len(ElementTree.parse(run / "loss.svg").findall("{*}polyline")) == 2

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from minilora.folder.listing import results_among
 from minilora.hub import Repo
 from minilora.messages import InputError, nearest, note
 
@@ -63,6 +64,16 @@ def from_hub(source: str, held_out: bool) -> dict[str, Path]:
     return {f"{HUB}{repo.name}/{name}": repo.need(name) for name in names}
 
 
+def from_folder(source: str, held_out: bool) -> dict[str, Path]:
+    folder = Path(source).expanduser()
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    # A run inside its own data folder would otherwise find its metrics there when it resumes.
+    if results := results_among(files):
+        note(f"{len(results):,} files in {source} are minilora's own results, and not data.")
+    names = [file.relative_to(folder).as_posix() for file in files if file not in results]
+    return {str(folder / name): folder / name for name in pick(names, source, held_out)}
+
+
 def find_files(sources: Sequence[str], held_out: bool = False) -> dict[str, Path]:
     """Each file, under the name that messages call it by."""
     files: dict[str, Path] = {}
@@ -71,10 +82,7 @@ def find_files(sources: Sequence[str], held_out: bool = False) -> dict[str, Path
         if source.startswith("hf://"):
             found = from_hub(source, held_out)
         elif path.is_dir():
-            names = [
-                file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()
-            ]
-            found = {str(path / name): path / name for name in pick(names, source, held_out)}
+            found = from_folder(source, held_out)
         elif not path.exists():
             beside = [str(file) for file in path.parent.glob("*") if kind_of(file.name) in KINDS]
             guess = f"Did you mean {nearest(source, beside)}?" if beside else "Check the path."

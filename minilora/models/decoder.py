@@ -38,6 +38,7 @@ class Decoder(nn.Module):
     lm_head: nn.Module
     stored_tied: bool  # these two describe the checkpoint; an adapter may change the model's
     stored_vocab: int
+    stored_fingerprint: str  # of the checkpoint's weights, once all are read
 
     def __init__(self, sizes: Sizes, pattern: Pattern, frequencies: tuple[float, ...] = ()) -> None:
         super().__init__()

@@ -163,6 +163,8 @@ def stream_weights(
             if path.startswith(f"{model.LAYERS}.{index}."):
                 fill(path)
         yield layer
+    keys = {f"{path}.{part}": key for path in parts for part, key in parts[path].items()}
+    model.stored_fingerprint = weights.fingerprint(keys)
 
 
 def with_new_rows(table: Tensor, rows: int, new_ids: range) -> Tensor:

@@ -1,5 +1,6 @@
 """Tensors out of safetensors and .bin files, single or sharded, one at a time."""
 
+import hashlib
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,23 @@ from minilora.disk import read_json, reading
 from minilora.hub import Repo
 from minilora.messages import InputError
 
+BLOCK_WORDS = 512  # a checksum sums a tensor's bytes in blocks of this many 64-bit words
+
+
+def checksum(tensor: Tensor) -> bytes:
+    """Of every byte. Runs store fingerprints made of these, so the method must never change.
+
+    Hashing all of a model would take about as long as reading it. So its bytes are laid out as a
+    table of integers, and only the sums of that table's rows and columns are hashed.
+    """
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)  # [bytes]
+    in_blocks = len(data) - len(data) % (8 * BLOCK_WORDS)
+    table = data[:in_blocks].view(torch.int64).view(-1, BLOCK_WORDS)  # [blocks, BLOCK_WORDS]
+    hasher = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    for part in (table.sum(0), table.sum(1), data[in_blocks:]):
+        hasher.update(part.numpy().tobytes())
+    return hasher.digest()
+
 
 class Weights:
     """The tensors of some files, by name. Only the one asked for is read."""
@@ -18,6 +36,7 @@ class Weights:
     def __init__(self, files: list[Path]) -> None:
         self.open: dict[Path, dict[str, Tensor]] = {}  # at most one .bin file
         self.where: dict[str, Path] = {}
+        self.checksums: dict[str, bytes] = {}  # taken while each tensor is in memory anyway
         for path in files:
             with reading(path):
                 if path.suffix == ".safetensors":
@@ -36,10 +55,22 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         """A tensor with memory of its own: one that is mapped keeps its whole file resident."""
         with reading(path := self.where[name]):
-            if path.suffix != ".safetensors":
-                return self.unpickled(path)[name].clone()
-            with safe_open(path, "pt", backend="pread") as file:
-                return file.get_tensor(name)
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt", backend="pread") as file:
+                    tensor = file.get_tensor(name)
+            else:
+                tensor = self.unpickled(path)[name].clone()
+        if name not in self.checksums:
+            self.checksums[name] = checksum(tensor)
+        return tensor
+
+    def fingerprint(self, keys: dict[str, str]) -> str:
+        """Of the tensors under `keys`' values, named by its keys. How they are filed is no part."""
+        hasher = hashlib.sha256()
+        for name, key in sorted(keys.items()):
+            stored = self.checksums.get(key) or checksum(self[key])
+            hasher.update(name.encode() + stored)
+        return hasher.hexdigest()
 
 
 def weight_files(repo: Repo) -> list[Path]:

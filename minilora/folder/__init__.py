@@ -1,0 +1,1 @@
+"""The folders that hold results: which files are minilora's, and every change to them."""
