@@ -2,12 +2,14 @@ import functools
 import itertools
 import json
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 
+from minilora import train as training
 from minilora.cli import main
 from minilora.data.examples import Example
 from minilora.hub import Repo, locate
@@ -55,14 +57,6 @@ def data(tmp_path):
     return tiny.write_rows(tmp_path / "rows.jsonl", tiny.some_rows(24))
 
 
-def arguments(words, flags):
-    result = list(map(str, words))
-    for name, value in flags.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        result += [f"--{name.replace('_', '-')}", *map(str, values)] * (value is not None)
-    return result
-
-
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process: cli("train", lr=1). A traceback fails the test."""
@@ -71,7 +65,7 @@ def cli(capsys):
         capsys.readouterr()
         if words[0] in ("train", "evaluate", "generate", "merge"):
             flags = {"device": "cpu", "dtype": "fp32"} | flags
-        code = main(arguments(words, flags))
+        code = main(tiny.arguments(words, flags))
         out, err = capsys.readouterr()
         assert code == status, err
         lines = [json.loads(line) for line in out.splitlines()] if flags.get("json") else None
@@ -99,6 +93,31 @@ def train(cli, model, data, tmp_path):
         return (usual | flags)["output"]
 
     return run
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """at_step(7, act) calls `act` once, just before step 7. It replaces any earlier plan."""
+    real, planned = training.train_step, {}
+
+    def step(learner, examples, lr, number, config):
+        planned.pop(number, lambda: None)()
+        return real(learner, examples, lr, number, config)
+
+    def arrange(number, act):
+        planned.clear()
+        planned[number] = act
+
+    monkeypatch.setattr(training, "train_step", step)
+    return arrange
+
+
+@pytest.fixture
+def hangups():
+    """SIGHUP as a terminal has it, also when the tests run under `nohup`."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
 
 
 @pytest.fixture

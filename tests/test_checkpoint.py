@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import resource
@@ -10,9 +11,9 @@ import time
 import pytest
 import tiny
 import torch
+from tiny import assert_same_run, crash
 
 from minilora import checkpoint
-from minilora import train as training
 
 WEIGHTS = "adapter_model.safetensors"
 USUAL = {"steps": 20, "batch_size": 5, "dropout": 0.2, "eval_fraction": 0.1, "eval_every": 3}
@@ -24,38 +25,12 @@ CASES = {
 }
 
 
-@pytest.fixture
-def at_step(monkeypatch):
-    """at_step(7, act) calls `act` once, just before step 7."""
-
-    def arrange(number, act):
-        real, pending = training.train_step, [act]
-
-        def step(learner, examples, lr, step, config):
-            if step == number and pending:
-                pending.pop()()
-            return real(learner, examples, lr, step, config)
-
-        monkeypatch.setattr(training, "train_step", step)
-
-    return arrange
-
-
-def crash():
-    raise KeyboardInterrupt
-
-
-def assert_same_run(a, b):
-    for name in (WEIGHTS, f"best/{WEIGHTS}"):
-        assert (a / name).read_bytes() == (b / name).read_bytes()
-    first, second = ([r | {"seconds": 0} for r in tiny.metrics(run, "step")] for run in (a, b))
-    assert first == second
-
-
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("number", "case"),
+    [*itertools.product([signal.SIGINT, signal.SIGTERM], CASES), (signal.SIGHUP, "fp32")],
+)
 def test_a_signal_finishes_the_step_and_the_printed_command_resumes_exactly(
-    train, cli, at_step, case, number
+    train, cli, at_step, hangups, case, number
 ):
     whole = train(**USUAL | CASES[case])
     at_step(7, lambda: os.kill(os.getpid(), number))
@@ -106,6 +81,29 @@ def test_weights_with_no_usable_checkpoint_are_not_overwritten(train):
     (run / checkpoint.FILE).unlink()
     train(output=run, resume=True, status=2)
     assert "no checkpoint to resume" in train.last.err and (run / WEIGHTS).exists()
+
+
+def test_changed_bytes_anywhere_in_a_checkpoint_are_refused(train, at_step):
+    at_step(3, tiny.stop)
+    run = train(status=1, eval_fraction=0.2)
+    whole, rng = (run / checkpoint.FILE).read_bytes(), random.Random(0)
+    for start in [0, len(whole) - 512, *rng.sample(range(len(whole) - 512), 10)]:
+        damaged = whole[:start] + rng.randbytes(512) + whole[start + 512 :]
+        (run / checkpoint.FILE).write_bytes(damaged)
+        before = tiny.contents(run)
+        train(output=run, resume=True, eval_fraction=0.2, status=2)
+        assert f"{run / checkpoint.FILE} is truncated or damaged" in train.last.err
+        assert tiny.contents(run) == before
+    assert f"--adapter {run} or --adapter {run / 'best'}" in train.last.err
+    assert tiny.losses(train(adapter=run / "best"))  # and both of its remedies work
+    assert len(tiny.losses(train(output=run, overwrite=True))) == 4
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(train):
+    path = train() / checkpoint.FILE
+    torch.save(torch.load(path) | {"format_version": 3}, path)
+    train(output=path.parents[1], resume=True, status=2)
+    assert "Upgrade minilora" in train.last.err
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, at_step):

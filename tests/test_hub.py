@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ import tiny
 
 from minilora.hub import locate
 
-COMMIT = "a" * 40
+COMMIT, LATER = "a" * 40, "b" * 40
 DRIVER = """
 import contextlib, io, json, sys
 from minilora.cli import main
@@ -21,6 +22,17 @@ for arguments in json.loads(sys.argv[1]):
     with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.redirect_stdout(err):
         results.append([main(arguments.split()), err.getvalue()])
 print(json.dumps(results))
+"""
+STOP_AT_STEP_3 = """
+import signal
+from minilora import train
+real = train.train_step
+def stop_once(learner, examples, lr, step, config):
+    if step == 3:
+        train.train_step = real
+        signal.raise_signal(signal.SIGTERM)
+    return real(learner, examples, lr, step, config)
+train.train_step = stop_once
 """
 
 
@@ -40,7 +52,11 @@ class Hub(BaseHTTPRequestHandler):
         ):
             if word in path:
                 return self.answer(status, error=error)
-        path = path.replace("/gated/", "/tiny/").replace(COMMIT, "main")
+        if COMMIT in path and self.server.head != COMMIT:  # the branch has moved on
+            files = self.server.earlier_files
+            if not files:
+                return self.answer(404, error="RevisionNotFound")
+        path = path.replace("/gated/", "/tiny/").replace(COMMIT, "main").replace(LATER, "main")
         if path not in files:
             return self.answer(404, error="EntryNotFound")
         self.server.fetched += [path.split("/main/")[1]] * (self.command == "GET")
@@ -50,7 +66,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", error=None):
         self.send_response(status)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        commit = COMMIT if COMMIT in self.path else self.server.head
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
         for name, value in (headers | {"Content-Length": len(body), "X-Error-Code": error}).items():
             if value is not None:
                 self.send_header(name, str(value))
@@ -69,14 +86,14 @@ def hub(model, data, tmp_path):
     server.files = {f"/me/tiny/resolve/main/{name}": body for name, body in files.items()}
     for name in ("README.md", "data/train.jsonl", "data/test.jsonl"):
         server.files[f"/datasets/me/set/resolve/main/{name}"] = data.read_bytes()
-    server.fetched = []
+    server.fetched, server.head = [], COMMIT
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def run(*commands, **variables):
+    def run(*commands, before="", **variables):
         place = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": ""}
         place |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
         place |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", DRIVER, json.dumps(commands)]
+        command = [sys.executable, "-c", before + DRIVER, json.dumps(commands)]
         return json.loads(
             subprocess.check_output(command, env=tiny.environment(**place | variables), timeout=100)
         )
@@ -114,6 +131,41 @@ def test_each_refusal_names_the_repo_and_its_real_cause(hub):
     for (status, err), cause in zip(results, causes.values(), strict=True):
         assert status == 2 and cause in err
     assert hub.run("preview --model me/gated", HF_TOKEN="hf_made_up")[0][0] == 0
+
+
+def test_a_run_resumes_from_its_commit_when_the_branch_has_moved(hub, model, data, tmp_path):
+    start = f"train --model me/tiny --data {data} --steps 6 --eval-fraction 0.2"
+    results = hub.run(f"{start} --output cut", f"{start} --output whole", before=STOP_AT_STEP_3)
+    assert [status for status, _ in results] == [1, 0]
+    assert json.loads((tmp_path / "whole/minilora.json").read_text())["base_commit"] == COMMIT
+    for name in ("local", "refused", "gone"):
+        shutil.copytree("cut", name)
+
+    other = tiny.write_model(tmp_path / "other")
+    tiny.nudge_one_weight(other)
+    hub.earlier_files, hub.head = dict(hub.files), LATER
+    weights = (other / "model.safetensors").read_bytes()
+    hub.files["/me/tiny/resolve/main/model.safetensors"] = weights
+    shutil.rmtree(tmp_path / "cache")  # as on another machine
+    evaluate = f"evaluate --adapter whole --data {data}"
+    resumed, local, refused, moved, pinned = hub.run(
+        "train --output cut --resume",
+        f"train --output local --resume --model {model()}",
+        "train --output refused --resume --revision main",
+        evaluate,
+        f"{evaluate} --revision {COMMIT}",
+    )
+    assert resumed[0] == local[0] == 0 and COMMIT in resumed[1]
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "local")
+    assert refused[0] == 2 and "weights of me/tiny are not the ones" in refused[1]
+    assert moved[0] == 0 and "trained on other weights" in moved[1] and COMMIT in moved[1]
+    assert pinned[0] == 0 and "Warning" not in pinned[1]
+
+    hub.earlier_files = None
+    shutil.rmtree(tmp_path / "cache")
+    ((status, said),) = hub.run("train --output gone --resume")
+    assert status == 2 and f"its commit {COMMIT} is gone" in said
 
 
 def test_aliases_in_any_case():

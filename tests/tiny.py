@@ -3,12 +3,16 @@
 import json
 import os
 import random
+import signal
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from minilora.assemble import Assembly
 from minilora.attention import Rows
@@ -123,6 +127,15 @@ def write_model(folder, variant="llama", tokenizer="pieces", **changes):
     return folder
 
 
+def nudge_one_weight(folder, file="model.safetensors"):
+    """The smallest change that there is: one bit, in the middle of one matrix."""
+    tensors = load_file(folder / file)
+    name = next(name for name in sorted(tensors) if "layers.1.mlp" in name)
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+    tensors[name].view(torch.int32).view(-1)[tensors[name].numel() // 2] ^= 1
+    save_file(tensors, folder / file, metadata={"format": "pt"})
+
+
 def edit_json(path, **changes):
     """A value of ... removes its key."""
     merged = json.loads(path.read_text()) | changes
@@ -223,6 +236,71 @@ def metrics(folder, key="loss"):
 
 def losses(folder, key="loss"):
     return [record[key] for record in metrics(folder, key)]
+
+
+def arguments(words, flags):
+    result = list(map(str, words))
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        result += [f"--{name.replace('_', '-')}", *map(str, values)] * (value is not None)
+    return result
+
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def crash():
+    """Ends a run with nothing saved."""
+    raise KeyboardInterrupt
+
+
+def assert_same_run(a, b):
+    for name in ("adapter_model.safetensors", "best/adapter_model.safetensors"):
+        assert (a / name).read_bytes() == (b / name).read_bytes()
+    first, second = ([r | {"seconds": 0} for r in metrics(run, "step")] for run in (a, b))
+    assert first == second
+
+
+def contents(folder):
+    """The bytes of each file that a reader finds in `folder`, without minilora's hidden ones."""
+    files = {file.relative_to(folder).as_posix(): file for file in Path(folder).rglob("*")}
+    return {
+        name: file.read_bytes()
+        for name, file in files.items()
+        if file.is_file() and ".minilora-" not in name and file.suffix != ".partial"
+    }
+
+
+def write_files(folder, *names):
+    """Files of the user's own. Returns them as `contents` would."""
+    written = {name: f"my own {name}, made with minilora in mind".encode() for name in names}
+    for name, content in written.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return written
+
+
+@contextmanager
+def at_every_instant(look):
+    """Calls `look` before each change to a folder's names, which is wherever a kill can fall."""
+    looking = False
+
+    def watched(real):
+        def change(*arguments, **options):
+            nonlocal looking
+            if not looking:
+                looking = True
+                look()
+                looking = False
+            return real(*arguments, **options)
+
+        return change
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir", "link", "symlink"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        yield
 
 
 def environment(**more):

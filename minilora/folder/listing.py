@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -36,6 +37,8 @@ def is_working_file(name: str) -> bool:
 
 def digest(file: Path) -> str:
     """Of the whole file up to 4 MiB, and of evenly spaced samples beyond, so it is always quick."""
+    if file.name == "adapter_config.json":
+        return adapter_digest(file)
     size = file.stat().st_size
     stride = max(SAMPLE_BYTES, size // SAMPLES)
     hasher = hashlib.sha256(str(size).encode())
@@ -44,6 +47,15 @@ def digest(file: Path) -> str:
             stream.seek(offset)
             hasher.update(stream.read(SAMPLE_BYTES))
     return hasher.hexdigest()
+
+
+def adapter_digest(file: Path) -> str:
+    """Leaves out where the base lies, which users correct by hand when they move or share it."""
+    content = file.read_bytes()
+    with suppress(ValueError, TypeError):
+        settings = json.loads(content) | {"base_model_name_or_path": None, "revision": None}
+        content = json.dumps(settings, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def entries(folder: Path, files: Iterable[str]) -> Files:
