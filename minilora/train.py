@@ -84,9 +84,10 @@ def out_of_patience(run: Run) -> bool:
 
 def diverged(run: Run) -> RunFailed:
     wider = " or --dtype bf16 or fp32," if run.precision.scaler else ""
+    kept = f"Any checkpoint is kept in {run.folder.path}. " if run.folder else ""
     return RunFailed(
         f"The run diverged: at step {run.progress.step} the loss or its gradient is not finite. "
-        f"Any checkpoint is kept. Try a lower --lr,{wider} in a new run."
+        f"{kept}Try a lower --lr,{wider} in a new run."
     )
 
 
