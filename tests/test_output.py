@@ -44,7 +44,8 @@ def test_overwrite_removes_our_files_and_only_those(train, cli, data, listed):
         (run / ".minilora-files.json").unlink()
         (run / ".minilora-best.json").unlink()
     notes = [f"{folder}/notes.txt" for folder in ("best", "checkpoint", "tensorboard")]
-    lookalikes = ["config.json", "chat_template.jinja", "model.safetensors", "README.md"]
+    lookalikes = ["config.json", "chat_template.jinja", "README.md"]
+    lookalikes += ["model.safetensors"] if listed else []
     theirs = tiny.write_files(run, *notes, *lookalikes, ".lock", ".partial/a", "adapter_model.bin")
     train(output=run, overwrite=True, rank=2)
     fresh = tiny.contents(train(rank=2))
@@ -52,6 +53,16 @@ def test_overwrite_removes_our_files_and_only_those(train, cli, data, listed):
     after = tiny.contents(run)
     assert after.keys() == fresh.keys() | theirs.keys() and after[WEIGHTS] == fresh[WEIGHTS]
     assert after.items() >= theirs.items()
+
+
+def test_results_copied_into_a_run_without_a_list_are_the_users(train):
+    run = train()
+    (run / ".minilora-files.json").unlink()
+    shutil.copytree(STORED / "merged", run, dirs_exist_ok=True)
+    shutil.copytree(STORED / "saved", run / "best")
+    train(output=run, overwrite=True, steps=2)
+    assert tiny.contents(run).items() >= tiny.contents(STORED / "merged").items()
+    assert tiny.contents(run / "best") == tiny.contents(STORED / "saved")
 
 
 def test_a_tokenizer_beside_an_adapter_is_not_mistaken_for_its_own(train, preview, data, tmp_path):

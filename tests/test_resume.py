@@ -89,6 +89,16 @@ def test_changed_weights_are_refused_on_resume_and_warned_of_in_use(
     assert "trained on other weights" in train.last.err
 
 
+@pytest.mark.parametrize("variant", ["opt", "falcon"])
+def test_the_same_weights_never_warn_however_they_are_used(train, cli, model, data, variant):
+    rows = train(model=model(variant), quant="nf4", add_tokens="<new>")
+    head = train(model=model(variant), unfreeze="lm_head")
+    for run in (rows, head):
+        said = cli("evaluate", adapter=run, data=data, quant="int8", dtype="bf16").err
+        said += cli("merge", adapter=run, output="merged", overwrite=True).err
+        assert "Warning" not in said
+
+
 def test_a_changed_config_is_refused(stopped, refused, copy):
     run = stopped(model=(base := copy()))
     tiny.edit_json(base / "config.json", rms_norm_eps=0.1)

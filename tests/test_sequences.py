@@ -73,7 +73,7 @@ class User:
         if mode != "resume" or self.rng.random() < 0.3:
             flags |= TRAINING | self.rng.choice(RECIPES)
             flags |= {"model": self.model, "data": self.clean / "rows.jsonl"}
-        self.at_step(self.rng.randint(1, 7), self.rng.choice([tiny.stop, tiny.crash]))
+        self.at_step(self.rng.randint(1, 10), self.rng.choice([tiny.stop, tiny.crash]))
         return self.command("train", flags)
 
     def merge(self, folder, mode):

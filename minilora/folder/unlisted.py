@@ -27,6 +27,7 @@ WRITTEN_CARD = re.compile(
     r"Trained with minilora\. Try it with `minilora generate --\w+ FOLDER`\.\n\n"
     r"\| \| \|\n\|---\|---\|\n(\| .* \|\n)+\Z"
 )
+NO_EVALUATION = re.compile(r'\A\{"step": 1, "loss": ')
 NO_LORA = re.compile(r'^targets = \["none"\]', re.MULTILINE)
 TENSORBOARD = re.compile(r'^report_to = "tensorboard"', re.MULTILINE)
 
@@ -59,7 +60,8 @@ def weight_files(folder: Path, whole_model: bool) -> list[Path]:
     own_tokenizer = holds(folder / "tokenizer_config.json", WRITTEN_TOKENIZER)
     if holds(folder / names.RECORD, WRITTEN_RECORD):
         found = [folder / name for name in names.ADAPTER_FILES]
-        if own_tokenizer:
+        # With a model in the folder too, the tokenizer may be that of a merge copied in there.
+        if own_tokenizer and not any((folder / name).exists() for name in names.MODEL_WEIGHTS):
             found += [folder / name for name in names.TOKENIZER_FILES]
     elif whole_model and own_tokenizer:
         found = [folder / name for name in names.MODEL_FILES]
@@ -78,7 +80,8 @@ def recognise(folder: Path) -> list[str]:
         whole_model = holds(settings, NO_LORA)
         found = [folder / name for name in names.WORKING_FILES if is_marked(folder, name)]
         found += weight_files(folder, whole_model)
-        found += weight_files(folder / names.BEST, whole_model)
+        if not holds(folder / names.METRICS, NO_EVALUATION):  # or the run never wrote a best/
+            found += weight_files(folder / names.BEST, whole_model)
         if holds(settings, TENSORBOARD):
             found += folder.glob(names.EVENTS)
     else:
