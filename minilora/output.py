@@ -9,7 +9,7 @@ from typing import Literal
 from minilora.config import Config
 from minilora.folder import names
 from minilora.folder.owner import Folder, hold
-from minilora.messages import InputError, chose
+from minilora.messages import InputError, chose, note
 
 Writer = Literal["train", "merge", "save"]
 # transformers would put an adapter that it finds in a model's folder on top of that model.
@@ -55,6 +55,11 @@ def check_earlier_results(config: Config, folder: Folder, writer: Writer) -> Non
             f"{folder.path} holds earlier results ({earlier[0]}). Choose another --output, "
             f"or add {resume}--overwrite to replace them."
         )
+    elif not config.resume:
+        # If the user has put other weights in place of ours, they still need the files around them.
+        folder.require(name for name in folder.listing.files if name.endswith(".safetensors"))
+        if unfinished:
+            note(f"The unfinished run in {folder.path / names.NEXT} is replaced too.")
 
 
 def is_merge(folder: Folder) -> bool:

@@ -116,7 +116,9 @@ def follow_moves(stored: Json, given: Json) -> Json:
         old, new = Path(stored[source]), Path(now[source])
         for name in ("chat_template", "tokenizer"):
             if name in settings and Path(settings[name]).is_relative_to(old):
-                settings[name] = str(new / Path(settings[name]).relative_to(old))
+                moved = new / Path(settings[name]).relative_to(old)
+                if moved.exists():
+                    settings[name] = str(moved)
         # A revision is a name within one repository, and a folder has none.
         inherited = settings.get("revision") == stored.get("revision")
         if source == "model" and inherited and (new.is_absolute() or "revision" not in given):

@@ -111,6 +111,15 @@ def test_a_file_that_the_user_edited_is_theirs(train):
         (run / name).unlink()
 
 
+def test_other_weights_in_best_keep_the_files_that_they_need(train):
+    run = train(**HELD_OUT)
+    shutil.copy(train(seed=1) / WEIGHTS, run / "best")
+    before = tiny.contents(run)
+    train(output=run, overwrite=True, status=2)  # which would write no best/, and clear the old one
+    assert f"{run / 'best' / WEIGHTS} has changed" in train.last.err
+    assert tiny.contents(run) == before
+
+
 def test_an_edited_run_toml_repeats_in_place_and_keeps_its_comments(train, cli):
     settings = train() / "run.toml"
     edited = settings.read_text().replace("steps = 4", "steps = 2  # four were too many")
@@ -187,11 +196,11 @@ def test_nothing_is_removed_or_replaced_through_a_link(train, at_step, tmp_path)
     "change", [{"files": {"../rows.jsonl": None}}, {"source": ".."}, {"files": 5}], ids=str
 )
 def test_a_list_that_reaches_outside_or_is_damaged_is_refused(train, data, change):
-    tiny.edit_json((run := train()) / ".minilora-files.json", **change)
+    tiny.edit_json((run := train(**HELD_OUT)) / ".minilora-files.json", **change)
     train(output=run, overwrite=True, status=2)
     assert ".minilora-files.json is truncated or damaged" in train.last.err and data.exists()
     (run / ".minilora-files.json").unlink()  # which is the remedy that it gives
-    assert len(tiny.losses(train(output=run, overwrite=True, steps=2))) == 2
+    assert len(tiny.losses(train(output=run, overwrite=True, steps=2, **HELD_OUT))) == 2
 
 
 def test_an_adapters_record_cannot_steer_a_command(train, cli, refused, data):

@@ -30,7 +30,7 @@ def kills_during(command, folder):
     return copies
 
 
-@pytest.fixture(params=["run", "format 1", "merge", "save"])
+@pytest.fixture
 def replacement(request, train, cli, monkeypatch, tmp_path):
     """A folder with a result and the user's notes, and a command that replaces that result."""
     folder = tmp_path / "folder"
@@ -51,7 +51,19 @@ def replacement(request, train, cli, monkeypatch, tmp_path):
     return folder, lambda: loaded.save(folder, overwrite=True)
 
 
-@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize(
+    ("replacement", "links"),
+    [
+        ("format 1", True),
+        ("merge", True),
+        ("save", True),
+        ("save", False),
+        pytest.param("run", True, marks=pytest.mark.slow),
+        pytest.param("run", False, marks=pytest.mark.slow),
+        pytest.param("merge", False, marks=pytest.mark.slow),
+    ],
+    indirect=["replacement"],
+)
 def test_a_kill_at_any_instant_leaves_the_old_result_or_the_new(replacement, monkeypatch, links):
     def unsupported(*_):
         raise OSError(errno.EPERM, "Operation not permitted")

@@ -52,6 +52,8 @@ class Folder:
         return [name for name in self.listing.files if name[0] != "." and self.owns(name)]
 
     def is_taken(self, name: str) -> bool:
+        if name == names.BEST_RECORD:  # no user's file has this name, whatever the list says
+            return False
         return os.path.lexists(self.path / name) and not self.owns(name)
 
     def require(self, needed: Iterable[str], follow_links: bool = False) -> None:

@@ -79,7 +79,7 @@ def recognise(folder: Path) -> list[str]:
     if is_run(folder):
         whole_model = holds(settings, NO_LORA)
         found = [folder / name for name in names.WORKING_FILES if is_marked(folder, name)]
-        found += weight_files(folder, whole_model)
+        found += [folder / names.BEST_RECORD, *weight_files(folder, whole_model)]
         if not holds(folder / names.METRICS, NO_EVALUATION):  # or the run never wrote a best/
             found += weight_files(folder / names.BEST, whole_model)
         if holds(settings, TENSORBOARD):
