@@ -229,8 +229,8 @@ def test_a_copied_run_toml_never_touches_the_original(train, cli, refused, at_st
     shutil.copy(original / "run.toml", "run.toml")
     for file in ("copy/run.toml", "run.toml"):
         assert "Add --output" in refused("train", file, overwrite=True)
-    with open("run.toml", "a") as file:
-        file.write("overwrite = true\n")
+    edited = Path("run.toml").read_text() + "overwrite = true\n"
+    Path("run.toml").write_text(edited, encoding="utf-16", newline="\r\n")  # as Notepad can save it
     assert "Add --output" in refused("train", "run.toml")
     assert "Resuming after step 2" in cli("train", "copy/run.toml", resume=True).err
     assert len(tiny.losses(copy)) == 4 and tiny.contents(original) == before

@@ -7,11 +7,13 @@ no such mark, and counts as the user's own.
 import re
 from pathlib import Path
 
+from minilora.disk import read_text
 from minilora.folder import names
+from minilora.messages import InputError
 
 # A checkpoint has no mark, since a damaged one must still count as ours to be replaced.
 WORKING_MARKS = {
-    names.SETTINGS: re.compile(r"^format_version *=", re.MULTILINE),
+    names.SETTINGS: re.compile(r"^[ \t]*format_version\s*=", re.MULTILINE),
     names.METRICS: re.compile(r'\A(\{"step": \d+, "(eval_)?loss": |\Z)'),
     names.PLOT: re.compile(r'\A<svg .* font-family="sans-serif" font-size="13">\n'),
 }
@@ -34,9 +36,11 @@ TENSORBOARD = re.compile(r'^report_to = "tensorboard"', re.MULTILINE)
 
 def holds(file: Path, mark: re.Pattern[str]) -> bool:
     try:
+        if file.name == names.SETTINGS:  # people edit this one, so read it as the commands do
+            return bool(mark.search(read_text(file)))
         with open(file, encoding="utf-8-sig", errors="replace") as stream:
             return bool(mark.search(stream.read(2**20)))
-    except OSError:
+    except (OSError, InputError):
         return False
 
 
