@@ -18,11 +18,12 @@ from minilora.cli import main
 WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
 USUAL = {"device": "cpu", "dtype": "fp32"}
 TRAINING = USUAL | {"steps": 4, "batch_size": 2, "lr": 0.01, "eval_every": 2, "save_every": 3}
-# A run's seed tells which of these it is.
+# Each sets every key that another does, or a resume could mix two. A run's seed tells which it is.
+PLAIN = {"rank": 2, "eval_fraction": 0, "add_tokens": [], "targets": "all-linear", "unfreeze": []}
 RECIPES = [
-    {"seed": 0, "rank": 2, "eval_fraction": 0},
-    {"seed": 1, "rank": 3, "eval_fraction": 0.1, "add_tokens": "<new>"},
-    {"seed": 2, "eval_fraction": 0.1, "targets": "none", "unfreeze": "norm"},
+    PLAIN | {"seed": 0},
+    PLAIN | {"seed": 1, "eval_fraction": 0.1, "rank": 3, "add_tokens": "<new>"},
+    PLAIN | {"seed": 2, "eval_fraction": 0.1, "targets": "none", "unfreeze": "norm"},
 ]
 # fmt: off
 SALT = [
@@ -36,12 +37,14 @@ SALT = [
 
 @pytest.fixture(scope="module")
 def clean(model, tmp_path_factory):
-    """Where each recipe's unbroken run lies, a merge of the first, and their data."""
+    """Where each recipe's unbroken run and TOML file lie, and a merge and a copy of the first."""
     home = tmp_path_factory.mktemp("clean")
     data = tiny.write_rows(home / "rows.jsonl", tiny.some_rows(12))
-    for recipe in RECIPES:
-        where = {"model": model(), "data": data, "output": home / str(recipe["seed"])}
-        assert main(arguments(["train"], TRAINING | recipe | where)) == 0
+    for seed, recipe in enumerate(RECIPES):
+        settings = TRAINING | recipe | {"model": str(model()), "data": str(data)}
+        lines = [f"{name} = {json.dumps(value)}\n" for name, value in settings.items()]
+        (file := home / f"{seed}.toml").write_text("".join(lines))
+        assert main(arguments(["train", file], {"output": home / str(seed)})) == 0
     assert main(arguments(["merge"], USUAL | {"adapter": home / "0", "output": home / "m"})) == 0
     minilora.load(adapter=home / "0", **USUAL).save(home / "s")
     return home
@@ -50,9 +53,9 @@ def clean(model, tmp_path_factory):
 class User:
     """Runs commands at random, and remembers every byte that is theirs."""
 
-    def __init__(self, seed, model, clean, at_step, capsys):
+    def __init__(self, seed, clean, at_step, capsys):
         self.rng = random.Random(seed)
-        self.model, self.clean, self.at_step, self.capsys = model, clean, at_step, capsys
+        self.clean, self.at_step, self.capsys = clean, at_step, capsys
         self.own = {}
         self.seen = Counter()
 
@@ -65,20 +68,17 @@ class User:
             self.own[path] = f"# mine {self.rng.random()}\n".encode()
             path.write_bytes(self.own[path])
 
-    def command(self, name, flags):
-        return main(arguments([name], flags))
-
     def train(self, folder, mode):
         flags = {"output": folder, mode: True} if mode else {"output": folder}
+        words = ["train"]
         if mode != "resume" or self.rng.random() < 0.3:
-            flags |= TRAINING | self.rng.choice(RECIPES)
-            flags |= {"model": self.model, "data": self.clean / "rows.jsonl"}
+            words.append(self.clean / f"{self.rng.choice(RECIPES)['seed']}.toml")
         self.at_step(self.rng.randint(1, 10), self.rng.choice([tiny.stop, tiny.crash]))
-        return self.command("train", flags)
+        return main(arguments(words, flags))
 
     def merge(self, folder, mode):
         flags = USUAL | {"adapter": self.clean / "0", "output": folder}
-        return self.command("merge", flags | {"overwrite": bool(mode) or None})
+        return main(arguments(["merge"], flags | {"overwrite": bool(mode) or None}))
 
     def save(self, folder, mode):
         try:
@@ -169,10 +169,8 @@ SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_foreign_byte_survives_and_success_means_a_whole_result(
-    model, clean, at_step, capsys, seed
-):
-    user = User(seed, model(), clean, at_step, capsys)
+def test_every_foreign_byte_survives_and_success_means_a_whole_result(clean, at_step, capsys, seed):
+    user = User(seed, clean, at_step, capsys)
     for _ in range(40):
         user.act()
     assert user.seen[0] and user.seen[2], user.seen  # or it would have proved nothing
