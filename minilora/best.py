@@ -14,7 +14,8 @@ from minilora.folder.owner import Folder
 
 
 def best_files(folder: Folder) -> list[str]:
-    return [name for name in folder.results() if name.startswith(f"{names.BEST}/")]
+    listed = [name for name in folder.listing.files if name.startswith(f"{names.BEST}/")]
+    return [name for name in listed if folder.owns(name)]
 
 
 def write_best_record(staging: Path, step: int, loss: float, origin: Json) -> None:

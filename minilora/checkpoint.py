@@ -18,7 +18,7 @@ from minilora.models.trainable import trainable
 from minilora.step import Learner
 
 FILE = Path(names.CHECKPOINT)
-VERSION = 2  # version 1 lacks `base`, `adapter` and `kept`, which then keep their defaults
+VERSION = 2  # version 1 lacks `base` and `adapter`, which then keep their defaults
 SECONDS = 600  # the longest stretch of work that a crash may cost
 
 
@@ -71,6 +71,7 @@ def save_checkpoint(folder: Folder | None, progress: Progress, learner: Learner)
         "optimizer": learner.optimizer.state_dict(),
         "scaler": learner.scaler.state_dict(),
     }
+    del state["kept"]  # best/ can change after this checkpoint, so it has a record of its own
     with folder.writing(names.CHECKPOINT) as aside, open(aside, "wb") as file:
         torch.save(state, file)
 

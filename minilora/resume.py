@@ -42,7 +42,6 @@ def load_progress(folder: Folder) -> Progress:
     else:
         note(f"{folder.path} has no checkpoint yet, so the run starts from step 0.")
         progress = Progress(**best["origin"]) if best else Progress()
-    progress.kept = None
     if best:
         progress.kept = best["step"], best["loss"]
         if best["step"] > progress.step:
@@ -104,7 +103,7 @@ def check_base(progress: Progress, model: str, base: Json) -> None:
     if not progress.base:
         return
     before, now = progress.base["config"], base["config"]
-    compared = sorted(before.keys() & now.keys() - HARMLESS_CONFIG)
+    compared = sorted((before.keys() & now.keys()) - HARMLESS_CONFIG)
     changed = [key for key in compared if before[key] != now[key]]
     if base["fingerprint"] != progress.base["fingerprint"]:
         problem = f"The weights of {model} are not the ones that this run started on"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from tiny import STORED
 
 import minilora
 from minilora import assemble
@@ -20,7 +21,6 @@ from minilora.output import claim
 WEIGHTS = "adapter_model.safetensors"
 HELD_OUT = {"eval_fraction": 0.2, "eval_every": 2}
 FULL = {"targets": "none", "unfreeze": "norm"}
-STORED = tiny.ROOT / "tests/stored/v1"
 
 
 def test_earlier_results_are_kept_until_a_run_is_sure_to_start(train):

@@ -35,7 +35,7 @@ def replacement(request, train, cli, monkeypatch, tmp_path):
     """A folder with a result and the user's notes, and a command that replaces that result."""
     folder = tmp_path / "folder"
     if request.param == "format 1":
-        shutil.copytree(tiny.ROOT / "tests/stored/v1/stopped", folder)
+        shutil.copytree(tiny.STORED / "stopped", folder)
     elif request.param == "merge":
         cli("merge", adapter=train(**OLD), output=folder)
         monkeypatch.setattr(merge, "SHARD_BYTES", 100_000)  # so the new weights have other names

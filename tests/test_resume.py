@@ -7,13 +7,12 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from tiny import assert_same_run
+from tiny import STORED, assert_same_run
 
 from minilora.models.weights import checksum
 
 WEIGHTS = "adapter_model.safetensors"
 USUAL = {"steps": 8, "dropout": 0.2, "eval_fraction": 0.2, "eval_every": 2}
-STORED = tiny.ROOT / "tests/stored/v1"
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from minilora.data.examples import Example
 from minilora.settings import settle
 
 ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored/v1"
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|eot_id|>"]
 BOS, EOS, VOCAB = 1, 2, 288  # the embedding has spare rows, as OPT's has
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}

@@ -68,8 +68,9 @@ class Weights:
         """Of the tensors under `keys`' values, named by its keys. How they are filed is no part."""
         hasher = hashlib.sha256()
         for name, key in sorted(keys.items()):
-            stored = self.checksums.get(key) or checksum(self[key])
-            hasher.update(name.encode() + stored)
+            if key not in self.checksums:
+                _ = self[key]  # reading a tensor takes its checksum
+            hasher.update(name.encode() + self.checksums[key])
         return hasher.hexdigest()
 
 
