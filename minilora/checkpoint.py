@@ -12,6 +12,7 @@ import torch
 from minilora.config import check_version
 from minilora.disk import Json, reading
 from minilora.folder import names
+from minilora.folder.listing import read_listing
 from minilora.folder.owner import Folder
 from minilora.messages import InputError
 from minilora.models.trainable import trainable
@@ -93,12 +94,11 @@ def load_checkpoint(folder: Path) -> Progress:
 
 def remedy_for_damage(folder: Path) -> str:
     remedy = "Restore it from a copy, or start again with --overwrite."
-    saved = [
-        f"{option} {place}"
-        for place in (folder, folder / names.BEST)
-        for option, file in (("--adapter", "adapter_config.json"), ("--model", "config.json"))
-        if (place / file).is_file()
-    ]
+    listed, saved = read_listing(folder).files, []
+    for option, file in (("--adapter", "adapter_config.json"), ("--model", "config.json")):
+        for name in (file, f"{names.BEST}/{file}"):
+            if name in listed and (folder / name).is_file():  # a config.json may be the user's
+                saved.append(f"{option} {(folder / name).parent}")
     if saved:
         remedy += f" A new run can go on from the saved weights, with {' or '.join(saved)}."
     return remedy

@@ -86,6 +86,7 @@ def test_weights_with_no_usable_checkpoint_are_not_overwritten(train):
 def test_changed_bytes_anywhere_in_a_checkpoint_are_refused(train, at_step):
     at_step(3, tiny.stop)
     run = train(status=1, eval_fraction=0.2)
+    tiny.write_files(run, "config.json")
     whole, rng = (run / checkpoint.FILE).read_bytes(), random.Random(0)
     for start in [0, len(whole) - 512, *rng.sample(range(len(whole) - 512), 10)]:
         damaged = whole[:start] + rng.randbytes(512) + whole[start + 512 :]
@@ -94,7 +95,7 @@ def test_changed_bytes_anywhere_in_a_checkpoint_are_refused(train, at_step):
         train(output=run, resume=True, eval_fraction=0.2, status=2)
         assert f"{run / checkpoint.FILE} is truncated or damaged" in train.last.err
         assert tiny.contents(run) == before
-    assert f"--adapter {run} or --adapter {run / 'best'}" in train.last.err
+    assert f"--adapter {run} or --adapter {run / 'best'}.\n" in train.last.err
     assert tiny.losses(train(adapter=run / "best"))  # and both of its remedies work
     assert len(tiny.losses(train(output=run, overwrite=True))) == 4
 
