@@ -1,48 +1,42 @@
-"""DoRA: LoRA sets the direction of each row of a weight, and a trained vector sets its length."""
+"""DoRA (Liu et al., 2024): LoRA sets the direction of each row of a weight, and a trained vector
+sets its length.
 
-from typing import Any
+    python examples/dora.py train --model smollm2-135m --output runs/dora
+"""
 
-import torch
+import sys
+
 from torch import Tensor, nn
 
 import minilora
 
 
 class DoRALinear(minilora.LoRALinear):
-    """m * (W + s B A) / |W + s B A|, row by row. As in the paper, the norm takes no gradient."""
+    """m * V / |V| row by row, where V = W + (alpha / rank) B A."""
 
-    def __init__(self, base: Any, rank: int, alpha: float, dropout: float = 0.0) -> None:
+    # PEFT has this layer. With its setting, and its name for m, PEFT loads the saved adapter.
+    peft_settings = {"use_dora": True}
+
+    def __init__(self, base: nn.Module, rank: int, alpha: float, dropout: float = 0.0) -> None:
         super().__init__(base, rank, alpha, dropout)
-        self.magnitude = nn.Parameter(base.dense().norm(dim=1))  # so it starts as the base
+        # m starts as the length of each row, so that training starts from the base model.
+        lengths = base.dense().norm(dim=1)  # [out_features]
+        self.lora_magnitude_vector = nn.Parameter(lengths)
 
     def gain(self) -> Tensor:
-        return self.magnitude / super().dense().detach().norm(dim=1)
+        """m / |V|. As in the paper, no gradient flows through the norm."""
+        lengths = super().dense().detach().norm(dim=1)
+        return self.lora_magnitude_vector / lengths
 
     def forward(self, x: Tensor) -> Tensor:
         bias = 0 if self.base.bias is None else self.base.bias
-        return (super().forward(x) - bias) * self.gain().to(x.dtype) + bias
+        unscaled = super().forward(x) - bias  # V x
+        return unscaled * self.gain().to(x.dtype) + bias
 
     def dense(self) -> Tensor:
-        """What a merged model gets."""
+        """This is the matrix that a merged model gets."""
         return super().dense() * self.gain()[:, None]
 
 
-def main(name: str = "smollm2-135m") -> list[float]:
-    loaded = minilora.load(name)
-    model, losses = loaded.model, []
-    minilora.add_lora(model, rank=8, alpha=16, targets=["q_proj", "v_proj"], layer=DoRALinear)
-    rows = [{"prompt": f"Spell {word}.", "response": "-".join(word)} for word in ("oak", "fern")]
-    batch = minilora.make_batch(loaded.encode(rows), model.device)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
-    for _ in range(10):
-        loss = minilora.token_losses(model, batch).mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(round(loss.item(), 4))
-    loaded.save("runs/dora", merged=True, overwrite=True)
-    return losses
-
-
 if __name__ == "__main__":
-    print(main())
+    sys.exit(minilora.main(layer=DoRALinear))

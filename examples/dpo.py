@@ -1,4 +1,12 @@
-"""DPO: make the better of two answers likelier. The reference is the model with LoRA off."""
+"""DPO (Rafailov et al., 2023): make the better of two answers likelier, against the base model.
+
+    python examples/dpo.py train --model smollm2-135m-instruct --data pairs.jsonl
+
+Each row has a `prompt`, a `chosen` answer and a `rejected` one, all as text.
+"""
+
+import sys
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,43 +14,35 @@ from torch import Tensor, nn
 
 import minilora
 
-PAIRS = [  # a prompt, the better answer, and the worse
-    ("Is ice cold?", "Yes.", "Well, that depends on a great many things."),
-    ("Name a colour.", "Green.", "There are so many colours that I could name."),
-]
+BETA = 0.1
 
 
-def log_likelihoods(model: nn.Module, examples: list[minilora.Example]) -> Tensor:
-    """log p(answer | prompt) for each. The two answers to a prompt share its computation."""
-    batch = minilora.make_batch(examples, model.device)
+def log_likelihoods(model: nn.Module, batch: Any) -> Tensor:
+    """log p(answer | prompt) for each example: [examples]."""
     losses = minilora.token_losses(model, batch)
-    return -torch.stack([row.sum() for row in losses.split(batch.counts)])
+    return -torch.stack([of_example.sum() for of_example in losses.split(batch.counts)])
 
 
-def dpo_loss(model: nn.Module, examples: list[minilora.Example], beta: float = 0.1) -> Tensor:
-    """`examples` alternate: a better answer, then the worse one to the same prompt."""
-    with torch.no_grad(), minilora.lora_disabled(model):
-        reference = log_likelihoods(model, examples)
-    better, worse = (log_likelihoods(model, examples) - reference).view(-1, 2).T
-    return -F.logsigmoid(beta * (better - worse)).mean()
+class DPO(minilora.Objective):
+    def rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        # The two stay side by side in one pass, where they share the prompt's computation.
+        return [
+            {"prompt": row["prompt"], "response": row["chosen"]},
+            {"prompt": row["prompt"], "response": row["rejected"]},
+        ]
 
+    def count(self, examples: list[minilora.Example]) -> int:
+        return len(examples) // 2
 
-def main(name: str = "smollm2-135m-instruct") -> list[float]:
-    loaded = minilora.load(name)
-    model, losses = loaded.model, []
-    minilora.add_lora(model)
-    rows = [{"prompt": prompt, "response": text} for prompt, *texts in PAIRS for text in texts]
-    examples = loaded.encode(rows)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4)
-    for _ in range(8):
-        loss = dpo_loss(model, examples)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(round(loss.item(), 4))
-    loaded.save("runs/dpo", overwrite=True)
-    return losses
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        # With LoRA off, the model is its own reference, so that costs no memory.
+        with torch.no_grad(), minilora.lora_disabled(model):
+            reference = log_likelihoods(model, batch)
+        rewards = BETA * (log_likelihoods(model, batch) - reference)
+        chosen, rejected = rewards.view(-1, 2).unbind(dim=1)  # each [pairs]
+        margins = chosen - rejected
+        return -F.logsigmoid(margins).sum(), {"reward_accuracy": (margins > 0).sum()}
 
 
 if __name__ == "__main__":
-    print(main())
+    sys.exit(minilora.main(objective=DPO()))

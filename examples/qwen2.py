@@ -1,4 +1,7 @@
-"""A new model family. Qwen2 is Llama with biases on q, k and v, but not on the output."""
+"""A new model family. Qwen2 is Llama with biases on q, k and v, but not on the output.
+
+python examples/qwen2.py train --model Qwen/Qwen2.5-0.5B-Instruct
+"""
 
 import sys
 from typing import Any
@@ -17,5 +20,4 @@ class Qwen2(Llama):
 
 
 if __name__ == "__main__":
-    loaded = minilora.load(sys.argv[1], family=Qwen2)  # such as Qwen/Qwen2.5-0.5B-Instruct
-    print(loaded.generate(["Name a tree."], max_new_tokens=20)[0])
+    sys.exit(minilora.main(family=Qwen2))

@@ -1,4 +1,4 @@
-"""Race minilora against TRL and a tuned PEFT loop on this machine. Needs `pip install trl`.
+"""Race minilora against TRL, a tuned PEFT loop and other checkouts of itself, on this machine.
 
 Each side runs in a process of its own, in turn, on the same tokens and from the same adapter.
 Flags that are not listed here go to minilora, and the peers follow --dtype, --quant and --device.
@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,17 +20,21 @@ from typing import Any
 Json = dict[str, Any]
 WORKER = Path(__file__).with_name("benchmark_sides.py")
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ("trl", "peft")
 
 
-def run(side: str, job: Json, folder: Path) -> Json:
+def run(side: str, job: Json, folder: Path, checkout: Path = ROOT) -> Json:
     """One side's result, with its wall time, its peak memory and its time to a first step."""
     (folder / "job.json").write_text(json.dumps(job))
-    metrics, log = folder / "run/metrics.jsonl", folder / "log.txt"
-    metrics.unlink(missing_ok=True)
+    metrics = folder / "run/metrics.jsonl"
+    log = folder / "log.txt"
+    shutil.rmtree(folder / "run", ignore_errors=True)
     environment = os.environ | (KEEP_FREED_MEMORY if side.startswith("peft") else {})
-    began, first = time.perf_counter(), None
+    began = time.perf_counter()
+    first = None
     with open(log, "w") as file:
-        command = [sys.executable, WORKER, side, folder]
+        command = [sys.executable, WORKER, side, folder, checkout]
         child = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
     while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
         if first is None and metrics.exists() and metrics.stat().st_size:
@@ -50,23 +55,45 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
+def race(sides: dict[str, tuple[str, Path]], job: Json, folder: Path, rounds: int) -> Json:
+    """Each side's result in each round. The order turns round, so that drift favours none."""
+    results: Json = {name: [] for name in sides}
+    order = list(sides)
+    for _ in range(rounds):
+        for name in order:
+            worker, checkout = sides[name]
+            results[name].append(run(worker, job, folder, checkout))
+        order.reverse()
+    return results
+
+
+def checkouts(worker: str, job: Json) -> dict[str, tuple[str, Path]]:
+    others = {f"minilora in {path}": (worker, Path(path).resolve()) for path in job["checkouts"]}
+    return {"minilora": (worker, ROOT)} | others
+
+
 def race_training(job: Json, folder: Path, rounds: int) -> None:
     job |= run("prepare", job, folder)
-    job |= {"rows": job["rows"] or run("peft_search", job, folder)["rows"]}
+    if "peft" in job["peers"] and not job["rows"]:
+        job["rows"] = run("peft_search", job, folder)["rows"]
     tokens = sum(len(ids) for batch in job["batches"][1:] for ids, _ in batch)  # after the first
-    results: dict[str, list[Json]] = {"minilora": [], "trl": [], "peft": []}
-    for _ in range(rounds):
-        for side, found in results.items():
-            found.append(run(side, job, folder))
-            found[-1]["seconds"] = sum(step["seconds"] for step in found[-1]["steps"][1:])
-    print(f"{job['device']}, {job['dtype']}, quant {job['quant']}; PEFT in passes of {job['rows']}")
+    sides = checkouts("minilora", job) | {peer: (peer, ROOT) for peer in job["peers"]}
+    results = race(sides, job, folder, rounds)
+    for found in results.values():
+        for result in found:
+            result["seconds"] = sum(step["seconds"] for step in result["steps"][1:])
+    print(f"{job['device']}, {job['dtype']}, quant {job['quant']}")
+    if "peft" in job["peers"]:
+        print(f"PEFT takes passes of {job['rows']} rows.")
     print("| Side | Tokens/s | minilora is | Peak GiB | First step, s | Largest loss gap |")
     print("|---|---|---|---|---|---|")
-    ours, worst = results["minilora"], 0.0
+    ours = results["minilora"]
+    worst = 0.0
     for side, found in results.items():
         ratios = [theirs["seconds"] / we["seconds"] for theirs, we in zip(found, ours, strict=True)]
         pairs = zip(found[0]["steps"], ours[0]["steps"], strict=True)
-        worst = max(worst, gap := max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs))
+        gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
+        worst = max(worst, gap)
         cells = [spread([tokens / r["seconds"] for r in found]), spread(ratios, 2)]
         cells += [spread([r["gib"] for r in found], 2), spread([r["first"] for r in found], 1)]
         print(f"| {side} | {' | '.join(cells)} | {gap:.2%} |")
@@ -78,32 +105,41 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
 
 def race_generation(job: Json, folder: Path, rounds: int) -> None:
     job |= run("prepare", job, folder)
-    pairs = [
-        [run(f"{side}_generate", job, folder) for side in ("minilora", "peft")]
-        for _ in range(rounds)
-    ]
-    ours, theirs = pairs[0]
-    same = sum(a == b for a, b in zip(ours["texts"], theirs["texts"], strict=True))
-    print(f"{job['device']}, {job['dtype']}: {same} of {len(ours['texts'])} answers are the same.")
-    for name, side in (("minilora", 0), ("transformers + PEFT", 1)):
-        print(f"{name}: {spread([pair[side]['seconds'] for pair in pairs], 1)} s")
-    print(
-        f"minilora is {spread([b['seconds'] / a['seconds'] for a, b in pairs], 2)} times as fast."
-    )
+    if "peft" in job["peers"]:
+        sides = {"minilora": ("minilora_generate", ROOT), "PEFT": ("peft_generate", ROOT)}
+        compare_answers(race(sides, job, folder, rounds))
+    if job["checkouts"]:
+        print("The whole `generate` command, loading included:")
+        compare_answers(race(checkouts("generate_command", job), job, folder, rounds))
+
+
+def compare_answers(results: Json) -> None:
+    ours = results["minilora"]
+    for name, found in results.items():
+        same = sum(a == b for a, b in zip(ours[0]["texts"], found[0]["texts"], strict=True))
+        ratios = [theirs["seconds"] / we["seconds"] for theirs, we in zip(found, ours, strict=True)]
+        print(
+            f"{name}: {spread([result['seconds'] for result in found], 1)} s, "
+            f"{spread([result['gib'] for result in found], 2)} GiB; minilora is {spread(ratios, 2)} "
+            f"times as fast, and {same} of {len(ours[0]['texts'])} answers are the same."
+        )
 
 
 def time_data(job: Json, folder: Path, rounds: int) -> None:
     """Short made-up rows. The smallest file gives the interpreter's own time and memory."""
-    rng, words = random.Random(0), __doc__.split()
+    rng = random.Random(0)
+    words = __doc__.split()
+    path = folder / "rows.jsonl"
+    job["flags"] += ["--data", str(path)]
     for count in (50, 50_000, 500_000):
-        with open(path := folder / "rows.jsonl", "w") as file:
+        with open(path, "w") as file:
             for _ in range(count):
                 row = {key: " ".join(rng.choices(words, k=12)) for key in ("prompt", "completion")}
                 file.write(json.dumps(row) + "\n")
-        flags = {"flags": [*job["flags"], "--data", str(path)]}
-        found = [run("preview", job | flags, folder) for _ in range(rounds)]
-        seconds, gib = ([result[key] for result in found] for key in ("wall", "gib"))
-        print(f"{count:,} rows: {spread(seconds, 1)} s, {spread(gib, 2)} GiB")
+        for name, found in race(checkouts("preview", job), job, folder, rounds).items():
+            seconds = spread([result["wall"] for result in found], 1)
+            gib = spread([result["gib"] for result in found], 2)
+            print(f"{name}, {count:,} rows: {seconds} s, {gib} GiB")
 
 
 def main() -> None:
@@ -115,9 +151,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is not")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peft-rows", type=int, help="rows in a PEFT pass (the fastest is found)")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="(both)")
+    parser.add_argument(
+        "--checkout", action="append", default=[], help="another minilora's folder, as a side"
+    )
     options, rest = parser.parse_known_args()
+    for checkout in options.checkout:
+        if not Path(checkout, "minilora/cli.py").is_file():
+            parser.error(f"{checkout} has no minilora/cli.py. Make one with `git worktree add`.")
     flags = ["--model", options.model, "--batch-size", str(options.batch_size), *rest]
     job = {"flags": flags, "count": options.steps + 1, "rows": options.peft_rows}
+    job |= {"peers": options.peers, "checkouts": options.checkout}
     with tempfile.TemporaryDirectory() as folder:
         races[options.what](job, Path(folder), options.rounds)
 

@@ -11,25 +11,27 @@ from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 Json = dict[str, Any]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-LR, NEW_TOKENS = 2e-4, 48
+LR = 2e-4
+NEW_TOKENS = 48
 LOOP = ["--no-shuffle", "--eval-fraction", "0", "--schedule", "constant", "--warmup", "0"]
 
 
 def command(*arguments: object) -> list[Json]:
+    """Other checkouts are raced through this alone, since every release has it."""
     from minilora.cli import main
 
     with redirect_stdout(io.StringIO()) as out:
-        if status := main([*map(str, arguments), "--json"]):
-            sys.exit(status)
+        status = main([*map(str, arguments), "--json"])
+    if status:
+        sys.exit(status)
     return [json.loads(line) for line in out.getvalue().splitlines()]
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    began, result = time.perf_counter(), work()
+    began = time.perf_counter()
+    result = work()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - began, result
@@ -37,31 +39,19 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 def prepare(job: Json, folder: Path) -> Json:
     """The batches, a starting adapter, the work that minilora really does, and the matmul rate."""
-    from minilora.data.batches import inputs, passes, share_prefixes
-    from minilora.data.examples import Example
-    from minilora.hub import Repo
-    from minilora.kernels import matmul
-    from minilora.lora import linears
-    from minilora.models.load import read_config, skeleton
+    from minilora.core.batch import Example
+    from minilora.core.kernels import matmul
 
     flags = [*job["flags"], *LOOP]
     (plan,) = command("train", *flags, "--dry-run")
     command("train", *flags, "--steps", 1, "--lr", LR, "--output", folder / "start")
     base = json.loads((folder / "start/adapter_config.json").read_text())["base_model_name_or_path"]
-    size, rows = int(flags[flags.index("--batch-size") + 1]), command("preview", *flags)
+    size = int(flags[flags.index("--batch-size") + 1])
+    rows = command("preview", *flags)
     if len(rows) < size * job["count"]:
         sys.exit(f"The data has {len(rows)} examples. Lower --steps or --batch-size.")
     batches = [[Example(**row) for row in rows[n * size :][:size]] for n in range(job["count"])]
-    model, flops = skeleton(Repo(base), read_config(Repo(base))), 0
-    frozen = sum(model.get_parameter(f"{path}.weight").numel() for path in linears(model))
-    s, head = model.sizes, model.get_parameter("lm_head.weight").numel()
-    for examples in (rows for batch in batches[1:] for rows in passes(batch, plan["micro_tokens"])):
-        ids, paths = share_prefixes([inputs(example) for example in examples])
-        flops += len(ids) * (4 * frozen + 6 * plan["trainable"])
-        flops += sum(sum(example.trained) for example in examples) * 4 * head
-        flops += (
-            sum(len(path) ** 2 for path in paths) * 6 * s.heads * s.head_dim * len(model.layers)
-        )
+    flops = count_flops(base, batches[1:], plan)
     side = 8192 if plan["device"].startswith("cuda") else 2048
     x = torch.randn(side, side, dtype=DTYPES[plan["dtype"]], device=plan["device"])
     rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(10))
@@ -69,15 +59,40 @@ def prepare(job: Json, folder: Path) -> Json:
     return facts | {"base": base, "batches": batches, "flops": flops, "matmul_rate": rate}
 
 
+def count_flops(base: str, batches: list, plan: Json) -> int:
+    """A product takes 2 for each weight in forward, 2 for its input, and 2 more if it trains."""
+    from minilora.core.adapt import linear_paths
+    from minilora.core.batch import input_ids, share_prefixes
+    from minilora.models.load import built_in_family, read_config, skeleton
+    from minilora.system.hub import Repo
+    from minilora.training.distributed import World
+
+    repo = Repo(base)
+    config = read_config(repo)
+    model = skeleton(repo, config, built_in_family(repo, config))
+    frozen = sum(model.get_parameter(f"{path}.weight").numel() for path in linear_paths(model))
+    head = model.get_parameter("lm_head.weight").numel()
+    attention_width = model.sizes.heads * model.sizes.head_dim * len(model.layers)
+    flops = 0
+    for batch in batches:
+        for examples, _ in World().passes([[example] for example in batch], plan["micro_tokens"]):
+            ids, paths = share_prefixes([input_ids(example) for example in examples])
+            flops += len(ids) * (4 * frozen + 6 * plan["trainable"])
+            flops += sum(sum(example.trained) for example in examples) * 4 * head
+            flops += sum(len(path) ** 2 for path in paths) * 6 * attention_width
+    return flops
+
+
 def minilora(job: Json, folder: Path) -> None:
-    flags = [*job["flags"], *LOOP, "--steps", job["count"], "--lr", LR, "--overwrite"]
+    flags = [*job["flags"], *LOOP, "--steps", job["count"], "--lr", LR]
     command("train", *flags, "--adapter", folder / "start", "--output", folder / "run")
 
 
 def preview(job: Json, folder: Path) -> None:
     from minilora.cli import main
 
-    if status := main(["preview", *job["flags"]]):
+    status = main(["preview", *job["flags"]])
+    if status:
         sys.exit(status)
 
 
@@ -196,17 +211,22 @@ def prompt_batches(job: Json) -> list[list[list[int]]]:
 
 
 def minilora_generate(job: Json, folder: Path) -> Json:
-    from minilora.assemble import Assembly
-    from minilora.generate import complete
-    from minilora.settings import settle
+    from minilora import load
+    from minilora.loading.loaded import complete
+    from minilora.models.sampling import Sampling
 
-    given = {"adapter": str(folder / "start"), "max_new_tokens": NEW_TOKENS}
-    given["batch_size"] = len(job["batches"][0])
-    parts = Assembly(settle(given | {key: job[key] for key in ("device", "dtype")}))
-    parts.load_for_use(1)
+    loaded = load(adapter=folder / "start", device=job["device"], dtype=job["dtype"])
+    sampling = Sampling(NEW_TOKENS, batch_size=len(job["batches"][0]))
     prompts = [prompt for batch in prompt_batches(job) for prompt in batch]
-    seconds, answers = timed(lambda: list(complete(parts.model, parts.form, prompts, parts.config)))
-    return {"seconds": seconds, "texts": [text for text, _ in answers]}
+    seconds, answers = timed(lambda: list(complete(loaded, prompts, sampling)))
+    return {"seconds": seconds, "texts": [answer.text for answer in answers]}
+
+
+def generate_command(job: Json, folder: Path) -> Json:
+    flags = [*job["flags"], "--adapter", folder / "start", "--max-new-tokens", NEW_TOKENS]
+    rows = sum(len(batch) for batch in job["batches"])
+    seconds, lines = timed(lambda: command("generate", *flags, "--max-rows", rows))
+    return {"seconds": seconds, "texts": [line["response"] for line in lines]}
 
 
 def peft_generate(job: Json, folder: Path) -> Json:
@@ -226,6 +246,7 @@ def peft_generate(job: Json, folder: Path) -> Json:
 
 if __name__ == "__main__":
     place = Path(sys.argv[2])
+    sys.path.insert(0, sys.argv[3])  # the checkout whose minilora this side imports
     result = globals()[sys.argv[1]](json.loads((place / "job.json").read_text()), place) or {}
     gpu_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     (place / "result.json").write_text(json.dumps(result | {"gpu_bytes": gpu_bytes}))

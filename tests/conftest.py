@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import os
 import shutil
 import signal
 from types import SimpleNamespace
@@ -9,16 +10,27 @@ import pytest
 import tiny
 import torch
 
-from minilora import train as training
 from minilora.cli import main
-from minilora.data.examples import Example
-from minilora.hub import Repo, locate
-from minilora.messages import InputError
+from minilora.core.batch import Example
+from minilora.errors import InputError
+from minilora.system.hub import Repo, locate
+from minilora.training import loop, report
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick():
+    """A tiny run would spend half of its time on sample answers, waiting threads and the disk."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # A child must round as this process does.
+        patch.setattr(report, "SAMPLE_TOKENS", 3)
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +54,18 @@ def copy(model, tmp_path):
     return lambda *which: shutil.copytree(model(*which), tmp_path / "model")
 
 
-@pytest.fixture(scope="session")
-def smollm2():
+@pytest.fixture
+def smollm2(monkeypatch):
     repo = Repo(locate("smollm2-135m"))
     try:
         repo.need("model.safetensors")
     except InputError as error:
         pytest.skip(str(error))
-    return repo.name
+    monkeypatch.setattr(report, "SAMPLE_TOKENS", 48)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(min(4, os.cpu_count()))
+    yield repo.name
+    torch.set_num_threads(1)
 
 
 @pytest.fixture
@@ -59,13 +75,16 @@ def data(tmp_path):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process: cli("train", lr=1). A traceback fails the test."""
+    """Runs a command in this process: cli("train", lr=1). A traceback fails the test.
 
-    def run(*words, status=0, **flags):
+    `plugins` are passed on as a script passes them to minilora.main.
+    """
+
+    def run(*words, status=0, plugins=None, **flags):
         capsys.readouterr()
         if words[0] in ("train", "evaluate", "generate", "merge"):
             flags = {"device": "cpu", "dtype": "fp32"} | flags
-        code = main(tiny.arguments(words, flags))
+        code = main(tiny.arguments(words, flags), **plugins or {})
         out, err = capsys.readouterr()
         assert code == status, err
         lines = [json.loads(line) for line in out.splitlines()] if flags.get("json") else None
@@ -98,17 +117,17 @@ def train(cli, model, data, tmp_path):
 @pytest.fixture
 def at_step(monkeypatch):
     """at_step(7, act) calls `act` once, just before step 7. It replaces any earlier plan."""
-    real, planned = training.train_step, {}
+    real, planned = loop.train_step, {}
 
-    def step(learner, examples, lr, number, config):
-        planned.pop(number, lambda: None)()
-        return real(learner, examples, lr, number, config)
+    def step(state, *rest):
+        planned.pop(state.step + 1, lambda: None)()
+        return real(state, *rest)
 
     def arrange(number, act):
         planned.clear()
         planned[number] = act
 
-    monkeypatch.setattr(training, "train_step", step)
+    monkeypatch.setattr(loop, "train_step", step)
     return arrange
 
 

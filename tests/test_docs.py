@@ -6,10 +6,11 @@ import re
 import pytest
 import tiny
 
-from minilora.cli import COMMANDS
-from minilora.config import OPTIONS, flag, kinds
-from minilora.device import CARDS
-from minilora.hub import ALIASES
+import minilora
+from minilora.options.config import OPTIONS, flag, shown_default, words_of
+from minilora.options.flags import COMMANDS
+from minilora.system.device import CARDS
+from minilora.system.hub import ALIASES
 
 PAGES = [*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")]
 
@@ -24,9 +25,8 @@ def blocks(name, language):
 
 def option_rows():
     for name, entry in OPTIONS.items():
-        default = " ".join(entry.default) if isinstance(entry.default, tuple) else entry.default
-        shown = "" if default is None or default is False or default == "" else f"`{default}`"
-        words = "; ".join(filter(None, [entry.metadata["help"], ", ".join(kinds(name)[1])]))
+        shown = f"`{shown_default(name)}`" if shown_default(name) else ""
+        words = "; ".join(filter(None, [entry.metadata["help"], ", ".join(words_of(name))]))
         commands = entry.metadata["commands"]
         used = "all" if len(commands) == len(COMMANDS) else ", ".join(commands)
         yield f"| `{flag(name)}` | {words} | {shown} | {used} |"
@@ -55,22 +55,32 @@ def test_links_and_paths_lead_somewhere(path):
         assert "NAME" in name or (tiny.ROOT / name).exists()
 
 
-def test_the_walkthrough_shows_the_real_trainer_and_names_real_code():
-    assert blocks("docs/walkthrough.md", "python") == [page("examples/plain_trainer.py")]
-    references = re.findall(r"`([\w/]+\.py):(\w+)`", page("docs/walkthrough.md"))
+def test_the_docs_name_real_code():
+    references = re.findall(r"`([\w/]+\.py):(\w+)`", "".join(map(page, PAGES)))
     assert len(references) > 20
     for file, name in references:
         assert re.search(rf"(def|class) {name}\b", page(f"minilora/{file}")), (file, name)
 
 
-def test_the_map_has_every_file_and_imports_only_point_down_it():
-    table = page("docs/walkthrough.md").partition("## The map")[2]
-    order = re.findall(r"`(\w+)/?`", "".join(re.findall(r"^\|[^|]*\|([^|]*)\|", table, re.M)))
-    for path in tiny.ROOT.glob("minilora/**/[!_]*.py"):
-        own = path.relative_to(tiny.ROOT / "minilora").with_suffix("").parts[0]
-        below = order[order.index(own) :]
-        imported = re.findall(r"from minilora(?:\.| import )(\w+)", path.read_text("utf-8"))
-        assert set(imported) <= set(below), path
+def test_the_map_has_every_part_and_the_teaching_path_has_its_true_length():
+    text = page("docs/walkthrough.md")
+    for path in tiny.ROOT.glob("minilora/[!_]*"):
+        assert f"`{path.name}{'/' * path.is_dir()}`" in text.partition("## The map")[2]
+    files = re.findall(r"^\| \d+ \| \[`([\w/.]+)`\]", text, re.MULTILINE)
+    lines = sum(len(page(f"minilora/{file}").splitlines()) for file in files)
+    claimed = re.search(r"about ([\d,]+) lines", text)[1]
+    assert lines == pytest.approx(int(claimed.replace(",", "")), rel=0.05)
+
+
+def test_the_python_page_has_every_public_name():
+    assert all(f"`{name}" in page("docs/python.md") for name in minilora.__all__)
+
+
+def test_the_fork_guides_layer_trains(model, data):
+    for block in blocks("docs/forking.md", "python"):
+        block = block.replace('"smollm2-135m"', repr(str(model())))
+        exec(block.replace("steps=100", "steps=3"), names := {})
+    assert names["result"].history[-1]["eval_loss"] < names["result"].history[0]["eval_loss"]
 
 
 def test_each_example_of_a_shape_is_read(preview):

@@ -7,10 +7,10 @@ import tiny
 import torch
 from torch.nn.attention import SDPBackend
 
-from minilora import attention
-from minilora.data.batches import make_batch
-from minilora.lora import add_lora
-from minilora.step import token_losses
+from minilora.core import attention
+from minilora.core.adapt import add_lora
+from minilora.core.batch import make_batch
+from minilora.core.loss import token_losses
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda", "dtype": "auto"}

@@ -7,8 +7,7 @@ import pytest
 import tiny
 import transformers
 
-LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 32000}
-LLAMA |= {"num_attention_heads": 32, "intermediate_size": 11008, "max_position_embeddings": 4096}
+LLAMA = tiny.LLAMA_7B
 MISTRAL = LLAMA | {"model_type": "mistral", "intermediate_size": 14336, "sliding_window": None}
 FALCON = {"model_type": "falcon", "hidden_size": 4544, "num_hidden_layers": 32}
 FALCON |= {"num_attention_heads": 71, "vocab_size": 65024}
@@ -61,5 +60,6 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     flags = {"device": re.search(r"# Hardware: (\S+)", recipe.read_text())[1], "dtype": None}
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
-    assert plan["fits"] and plan["attention"] == ("flash" if name == "e2e" else "efficient")
+    on_cpu = "tiled" if plan["dtype"] == "bf16" else "flash"
+    assert plan["fits"] and plan["attention"] == (on_cpu if name == "e2e" else "efficient")
     assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))

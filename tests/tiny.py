@@ -14,10 +14,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minilora.assemble import Assembly
-from minilora.attention import Rows
-from minilora.data.examples import Example
-from minilora.settings import settle
+import minilora
+from minilora.core.attention import Rows
+from minilora.core.batch import Example
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored/v1"
@@ -47,7 +46,15 @@ VARIANTS = {
     "falcon-rw": FALCON
     | {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
 }
+LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32}
+LLAMA_7B |= {"num_attention_heads": 32, "intermediate_size": 11008}
+LLAMA_7B |= {"vocab_size": 32000, "max_position_embeddings": 4096}
 FAMILIES = ["opt", "llama", "mistral", "falcon"]
+
+
+def first_quick(cases, count=1):
+    """A sweep whose first cases are quick tests, and whose others are slow ones."""
+    return [*cases[:count], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[count:])]
 
 
 def byte_alphabet():
@@ -160,12 +167,15 @@ def some_rows(count, seed=0):
     ]
 
 
+def some_pairs(count):
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no " * (1 + n % 3)}
+        for n, row in enumerate(some_rows(count))
+    ]
+
+
 def ours(model=None, **settings):
-    given = {"dtype": "fp32", "device": "cpu", "model": model} | settings
-    given = {key: str(v) if isinstance(v, Path) else v for key, v in given.items() if v is not None}
-    parts = Assembly(settle(given))
-    parts.load_for_use(1)
-    return parts.model
+    return minilora.load(model, **{"dtype": "fp32", "device": "cpu"} | settings).model
 
 
 def theirs(model, adapter=None, vocab=None, **options):

@@ -1,1 +1,1 @@
-"""Files -> rows -> conversations -> examples (ids and mask) -> batches."""
+"""Files -> rows -> conversations -> text -> examples."""

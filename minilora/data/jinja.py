@@ -9,7 +9,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from minilora.messages import InputError
+from minilora.errors import InputError
 
 
 class GenerationTag(Extension):
@@ -42,7 +42,7 @@ def compile_template(source: str, today: datetime, tokens: dict[str, str]) -> Te
     except TemplateSyntaxError as error:
         raise InputError(
             f"The chat template is not valid Jinja at line {error.lineno}: {error.message} "
-            "Mend it, or use --chat-template none."
+            "Fix it, or use --chat-template none."
         ) from None
     template.globals = dict(template.globals)  # Jinja copies its chain of maps for every row
     return template

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minilora.data.files import kind_of
-from minilora.disk import Json, read_bytes, read_text
-from minilora.messages import InputError, note
+from minilora.errors import InputError
+from minilora.system.disk import Json, read_bytes, read_text
+from minilora.system.messages import note
 
 MAX_ROW = 2**24  # characters; a plain text file may be longer
 MAX_DEPTH = 64
 GAP = re.compile(r"[\s\ufeff]*")
-HALF, ESCAPED_HALF = re.compile("[\ud800-\udfff]"), re.compile(r"\\u[dD][89a-fA-F]")
+# JSON can spell half of a UTF-16 surrogate pair, which is no character.
+HALF = re.compile("[\ud800-\udfff]")
+ESCAPED_HALF = re.compile(r"\\u[dD][89a-fA-F]")
+TOO_DEEP = f"nested more than {MAX_DEPTH} deep. Flatten it."
 Fits = Callable[[Iterable[str]], bool]  # are these the columns of a usable row?
 Found = Iterator[tuple[int | None, Any]]  # each value, after the line that it starts on
 
@@ -46,11 +50,15 @@ def column(name: object) -> str:
 def read_rows(name: str, path: Path, fits: Fits) -> Iterator[Row]:
     kind = kind_of(name)
     if kind == ".parquet":
-        found = parquet_rows(name, path)
-    elif not (text := read_text(path, name)) or text.isspace():
+        return numbered(name, parquet_rows(name, path))
+    text = read_text(path, name)
+    found: Found
+    if not text or text.isspace():
         found = iter(())
-    elif kind in (".csv", ".tsv"):
-        found = table_rows(name, text, "\t,;|" if kind == ".tsv" else ",;\t|", fits)
+    elif kind == ".csv":
+        found = table_rows(name, text, ",;\t|", fits)
+    elif kind == ".tsv":
+        found = table_rows(name, text, "\t,;|", fits)
     elif kind in (".txt", ".md", ".markdown"):
         found = iter([(None, {"text": text})])
     else:
@@ -59,65 +67,83 @@ def read_rows(name: str, path: Path, fits: Fits) -> Iterator[Row]:
 
 
 def numbered(name: str, found: Found) -> Iterator[Row]:
-    row = None
+    number = 0
     for number, (line, value) in enumerate(found, 1):
-        row = Row(name, number, line, {})
-        if not isinstance(value, dict):
-            shown = json.dumps(value)[:40]
-            raise row.error(f'{shown} is not an object. Write rows such as {{"text": "..."}}.')
-        row.columns.update((column(key), cell) for key, cell in value.items())
-        if len(row.columns) < len(value):
-            raise row.error(f"two of the columns {list(value)} have one name. Rename one.")
-        yield row
-    if row is None:
+        yield make_row(name, number, line, value)
+    if number == 0:
         raise InputError(f"{name} has no rows. Add some, or give another file.")
 
 
+def make_row(file: str, number: int, line: int | None, value: Any) -> Row:
+    row = Row(file, number, line, {})
+    if not isinstance(value, dict):
+        shown = json.dumps(value, default=str)[:40]
+        raise row.error(f'{shown} is not an object. Write rows such as {{"text": "..."}}.')
+    row.columns.update((column(key), cell) for key, cell in value.items())
+    if len(row.columns) < len(value):
+        raise row.error(f"two of the columns {list(value)} have one name. Rename one.")
+    return row
+
+
 def depth(value: Any) -> int:
-    level, count = [value], 0
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+    """It goes a level at a time, since recursion would overflow on the values that it is for."""
+    count = 0
+    level = [value]
+    while True:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return count
         count += 1
-    return count
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+
+
+def skip_gap(text: str, position: int) -> int:
+    gap = GAP.match(text, position)
+    return gap.end() if gap else position
 
 
 def json_rows(name: str, text: str, fits: Fits) -> Found:
     """Objects one after another, in any layout. An array is opened and read an item at a time."""
     decoder = json.JSONDecoder(parse_float=Number, strict=False)
-    at, line, counted, number, in_array = 0, 1, 0, 0, False
-
-    def skip(position: int) -> int:
-        return gap.end() if (gap := GAP.match(text, position)) else position
-
-    while (at := skip(at)) < len(text):
-        if text[at] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
+    number = 0
+    line = 1
+    line_counted_to = 0
+    in_array = False
+    start = skip_gap(text, 0)
+    while start < len(text):
+        is_bracket = text[start] == ("]" if in_array else "[")
+        if is_bracket:
+            in_array = not in_array
+        if is_bracket or (text[start] == "," and number):
+            start = skip_gap(text, start + 1)
             continue
-        if text[at] == "," and number:
-            at += 1
-            continue
-        line, counted, number = line + text.count("\n", counted, at), at, number + 1
-        row, deep = Row(name, number, line, {}), f"nested more than {MAX_DEPTH} deep. Flatten it."
+        number += 1
+        line += text.count("\n", line_counted_to, start)
+        line_counted_to = start
+        row = Row(name, number, line, {})
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except RecursionError:
-            raise row.error(deep) from None
+            raise row.error(TOO_DEEP) from None
         except ValueError as error:
-            raise row.error(f"not valid JSON ({error}). Mend or remove the row.") from None
-        alone = number == 1 and not in_array and skip(end) == len(text)
-        rows = unwrap(value, fits) if alone else [value]
-        halves = ESCAPED_HALF.search(text, at, end)
-        for offset, item in enumerate(rows):
+            raise row.error(f"not valid JSON ({error}). Fix or remove the row.") from None
+
+        is_whole_file = number == 1 and not in_array and skip_gap(text, end) == len(text)
+        items = unwrap(value, fits) if is_whole_file else [value]
+        may_hold_a_half = ESCAPED_HALF.search(text, start, end)
+        for index, item in enumerate(items):
             if item is not value:
-                row = Row(name, offset + 1, None, {})
-            if end - at > MAX_ROW and (item is value or len(str(item)) > MAX_ROW):
+                row = Row(name, index + 1, None, {})
+            if end - start > MAX_ROW and (item is value or len(str(item)) > MAX_ROW):
                 raise row.error(f"longer than {MAX_ROW:,} characters. Split it.")
             if depth(item) > MAX_DEPTH:
-                raise row.error(deep)
-            if halves and HALF.search(json.dumps(item, ensure_ascii=False)):
-                raise row.error("half of a \\uD800 pair is not a character. Mend the row.")
+                raise row.error(TOO_DEEP)
+            if may_hold_a_half and HALF.search(json.dumps(item, ensure_ascii=False)):
+                raise row.error("half of a \\uD800 pair is not a character. Fix the row.")
             yield row.line, item
-        at = end
+        start = skip_gap(text, end)
     if in_array:
         raise InputError(f"{name} ends inside its array, after row {number}. Copy it again.")
 
@@ -126,13 +152,16 @@ def unwrap(value: Any, fits: Fits) -> list[Any]:
     """The rows in a file's only object: itself, a list under some key, or a data frame."""
     if not isinstance(value, dict):
         return [value]
-    lists = {key: v for key, v in value.items() if isinstance(v, list) and v}
-    tables = {key: v for key, v in lists.items() if isinstance(v[0], dict)}
+    lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
+    tables = {key: items for key, items in lists.items() if isinstance(items[0], dict)}
     if fits(map(column, value)):
-        cells = [list(v.values()) if isinstance(v, dict) else v for v in value.values()]
-        by_column = all(isinstance(c, list) and len(c) == len(cells[0]) for c in cells)
-        if by_column and not tables and all(depth(c) == 1 for c in cells):
-            return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
+        # A data frame stores each column as a list, or as a dict with a key for each row.
+        series = []
+        for cell in value.values():
+            series.append(list(cell.values()) if isinstance(cell, dict) else cell)
+        all_flat = all(isinstance(cells, list) and depth(cells) == 1 for cells in series)
+        if all_flat and len({len(cells) for cells in series}) == 1:
+            return [dict(zip(value, row, strict=True)) for row in zip(*series, strict=True)]
         return [value]
     if "columns" in lists and "data" in lists and not tables:
         with suppress(TypeError, ValueError):
@@ -146,7 +175,8 @@ def records(text: str, delimiter: str, **options: Any) -> Iterator[tuple[int, li
     """The cells of each record that is not blank, with the line that it starts on."""
     csv.field_size_limit(MAX_ROW)
     lines = (found[0] for found in re.finditer(r".*\n|.+", text))
-    reader, line = csv.reader(lines, delimiter=delimiter, **options), 1
+    reader = csv.reader(lines, delimiter=delimiter, **options)
+    line = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -165,12 +195,18 @@ def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[
             head.extend(islice(records(text, delimiter), 30))
         for line, cells in head:
             names = [column(cell).lstrip("#").strip().strip('"') for cell in cells]
-            usable, width = fits(names), len(set(names) - {""})
-            # With no usable header, guess one for the error: the first line of the usual width.
-            usual = sum(len(other) == len(cells) for _, other in head) if width > 1 else 0
-            rank = (usable, width > 1, 0 if usable else usual, -line, width, -order)
-            candidates.append((rank, delimiter, line, names))
-    return max(candidates)[1:] if candidates else (delimiters[0], 0, [])
+            usable = fits(names)
+            width = len(set(names) - {""})
+            # With no usable header, we guess one for the error: the first line of the usual width.
+            as_wide = 0
+            if width > 1 and not usable:
+                as_wide = sum(len(other) == len(cells) for _, other in head)
+            preference = (usable, width > 1, as_wide, -line, width, -order)
+            candidates.append((preference, delimiter, line, names))
+    if not candidates:
+        return delimiters[0], 0, []
+    _, delimiter, line, names = max(candidates)
+    return delimiter, line, names
 
 
 def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
@@ -182,12 +218,12 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
     if len(set(named)) < len(named) and fits(named):
         raise InputError(f"{name}, line {start}: two columns have one name. Rename one.")
     if len(header) == 1:
-        delimiter = "\0"  # one column, so a comma is part of the text
+        delimiter = "\0"  # There is one column, so a comma is part of the text.
     options: Json = {"strict": True}
-    if len(header) > 1 and spaced(text.lstrip("\n"), delimiter):
+    if len(header) > 1 and has_space_after(text.lstrip("\n"), delimiter):
         note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
         options["skipinitialspace"] = True
-    if delimiter == "\t" and not quoted(text, len(header)):
+    if delimiter == "\t" and not uses_quotes(text, len(header)):
         options["quoting"] = csv.QUOTE_NONE
     number = 0
     try:
@@ -211,12 +247,12 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
         raise Row(name, number + 1, line, {}).error(problem) from None
 
 
-def spaced(text: str, delimiter: str) -> bool:
+def has_space_after(text: str, delimiter: str) -> bool:
     unquoted = re.sub(r'"[^"]*("|\Z)', '"', text[:100_000])
     return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
 
 
-def quoted(text: str, width: int) -> bool:
+def uses_quotes(text: str, width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. Most scripts do not, so `"` is plain text."""
     if any(len(cells) != width for _, cells in records(text, "\t", quoting=csv.QUOTE_NONE)):
         return True

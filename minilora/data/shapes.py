@@ -4,17 +4,17 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
-from minilora.config import TEMPLATES, Config, flag
-from minilora.data.patterns import Pattern, as_text
 from minilora.data.rows import Row, column
-from minilora.disk import Json
-from minilora.messages import InputError, nearest
+from minilora.data.templates import RowTemplate, Templates, as_text
+from minilora.errors import InputError, nearest
+from minilora.system.disk import Json
 
-PROMPTS, EXTRAS = ("instruction", "prompt", "question"), ("input", "context")
-ANSWERS, CHATS = ("output", "response", "completion", "answer"), ("messages", "conversations")
+PROMPTS = ("instruction", "prompt", "question")
+EXTRAS = ("input", "context")
+ANSWERS = ("output", "response", "completion", "answer")
+CHATS = ("messages", "conversations")
 KNOWN = {
     ("instruction", "output"): "Alpaca",
     ("instruction", "response"): "Dolly",
@@ -45,31 +45,34 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Shape:
-    """Where each part of a row comes from: a column, or a pattern over several."""
+    """Where each part of a row comes from: a column, or a template over several."""
 
-    prompt: str | Pattern | None = None
-    answer: str | Pattern | None = None
-    text: str | Pattern | None = None
+    prompt: str | RowTemplate | None = None
+    answer: str | RowTemplate | None = None
+    text: str | RowTemplate | None = None
     chat: str | None = None
 
     @property
-    def parts(self) -> list[str | Pattern]:
-        return [part for part in (self.prompt, self.answer, self.text, self.chat) if part]
+    def origins(self) -> list[str | RowTemplate]:
+        return [origin for origin in (self.prompt, self.answer, self.text, self.chat) if origin]
 
     @property
     def columns(self) -> list[str]:
-        return [c for p in self.parts for c in (p.columns if isinstance(p, Pattern) else [p])]
+        return [name for origin in self.origins for name in columns_of(origin)]
 
     @property
     def optional(self) -> tuple[str, ...]:
         if self.chat:
-            return "system", "tools"
-        extras = EXTRAS if isinstance(self.prompt, str) else ()
-        return () if self.text else ("system", *extras)
+            return ("system", "tools")
+        if self.text:
+            return ()
+        if isinstance(self.prompt, str):
+            return ("system", *EXTRAS)
+        return ("system",)
 
     @property
     def name(self) -> str:
-        if any(isinstance(part, Pattern) for part in self.parts):
+        if any(isinstance(origin, RowTemplate) for origin in self.origins):
             return "templates"
         return KNOWN.get(tuple(self.columns), "/".join(self.columns))
 
@@ -79,66 +82,76 @@ class Shape:
         return bool(self.text) or self.columns in (["prompt", "completion"], ["prompt"])
 
 
-def patterns(config: Config) -> list[Pattern | None]:
-    if config.text_template and (config.prompt_template or config.response_template):
-        raise InputError("--text-template is the whole row. Drop it, or the other templates.")
-    texts = {flag(name): getattr(config, name) for name in TEMPLATES}
-    return [Pattern(text, name) if text else None for name, text in texts.items()]
+def columns_of(origin: str | RowTemplate) -> list[str]:
+    return origin.columns if isinstance(origin, RowTemplate) else [origin]
 
 
-def detect(columns: Iterable[str], given: list[Pattern | None], answers: bool) -> Shape | None:
+def detect(columns: Iterable[str], templates: Templates, answers: bool) -> Shape | None:
     """Structured columns beat a `text` column beside them. `answers` is off for generation."""
-    have, (prompt, answer, text) = set(columns), given
+    present = set(columns)
 
     def first(names: tuple[str, ...]) -> str | None:
-        return next((name for name in names if name in have), None)
+        return next((name for name in names if name in present), None)
 
-    pair = Shape(prompt or first(PROMPTS), (answer if answers else None) or first(ANSWERS))
-    if text:
-        shape = Shape(text=text)
-    elif first(CHATS) and not (prompt or answer):
+    has_pair_template = templates.prompt or templates.response
+    prompt = templates.prompt or first(PROMPTS)
+    answer = templates.response if templates.response and answers else first(ANSWERS)
+    if templates.text:
+        shape = Shape(text=templates.text)
+    elif first(CHATS) and not has_pair_template:
         shape = Shape(chat=first(CHATS))
-    elif pair.prompt and (pair.answer or not answers):
-        shape = pair
-    elif not (prompt or answer):
+    elif prompt and (answer or not answers):
+        shape = Shape(prompt, answer)
+    elif not has_pair_template:
         shape = Shape(text="text")
     else:
         return None
-    # A pattern's first column must be there. Later ones may be optional, like Alpaca's input.
-    needed = [part.columns[0] if isinstance(part, Pattern) else part for part in shape.parts]
-    return shape if have.issuperset(needed) else None
+    # A template's first column must be there. Later ones may be optional, like Alpaca's input.
+    needed = [columns_of(origin)[0] for origin in shape.origins]
+    return shape if present.issuperset(needed) else None
 
 
-def unknown_shape(row: Row, given: list[Pattern | None]) -> InputError:
+def unknown_shape(row: Row, templates: Templates) -> InputError:
     found = list(row.columns)
-    wanted = [name for pattern in given if pattern for name in pattern.columns]
-    if missing := [name for name in wanted if name not in found and found]:
+    wanted = [name for template in templates if template for name in template.columns]
+    missing = [name for name in wanted if name not in found]
+    if missing and found:
         return row.error(
             f"the template needs the column {missing[0]!r}, and the columns are {found}. "
             f"Did you mean {{{nearest(missing[0], found)}}}?"
         )
-    fields = [field for name in found for field in leaves(name, row.columns[name])] or ["column"]
-    fields = [field for field in fields if field not in ("id", "index", "idx")] or fields
-    prompt = next((field for field in fields if field in PROMPTS), fields[0])
-    answer = next((f for f in fields if f.rstrip("]").endswith(ANSWERS)), fields[-1])
-    extras = [f for f in fields if f.rstrip("]").endswith(EXTRAS) and f not in (prompt, answer)]
-    pattern = "".join(f"{{{field}}}\\n" for field in [prompt, *extras])
-    flags = f"--prompt-template '{pattern}' --response-template '{{{answer}}}'"
-    if len(fields) == 1:
-        flags = f"--text-template '{{{prompt}}}'"
     return row.error(
-        f"the columns {found} are no known shape. Say how to read them, as in:\n  {flags}"
+        f"the columns {found} are no known shape. Say how to read them, as in:\n"
+        f"  {suggested_templates(row)}"
     )
 
 
+def suggested_templates(row: Row) -> str:
+    fields = [field for name, value in row.columns.items() for field in leaves(name, value)]
+    fields = [field for field in fields if field not in ("id", "index", "idx")] or fields
+    fields = fields or ["column"]
+    prompt = next((field for field in fields if field in PROMPTS), fields[0])
+    if len(fields) == 1:
+        return f"--text-template '{{{prompt}}}'"
+    answer = next((field for field in fields if field.rstrip("]").endswith(ANSWERS)), fields[-1])
+    others = [field for field in fields if field not in (prompt, answer)]
+    extras = [field for field in others if field.rstrip("]").endswith(EXTRAS)]
+    template = "".join(f"{{{field}}}\\n" for field in [prompt, *extras])
+    return f"--prompt-template '{template}' --response-template '{{{answer}}}'"
+
+
 def leaves(field: str, value: Any) -> list[str]:
+    """The fields that reach each plain value inside `value`."""
     if isinstance(value, dict):
         return [leaf for key in value for leaf in leaves(f"{field}[{key}]", value[key])]
-    return leaves(f"{field}[0]", value[0]) if isinstance(value, list) and value else [field]
+    if isinstance(value, list) and value:
+        return leaves(f"{field}[0]", value[0])
+    return [field]
 
 
 def cell(row: Row, name: str) -> str:
-    if isinstance(value := row.columns.get(name), dict | list):
+    value = row.columns.get(name)
+    if isinstance(value, dict | list):
         raise row.error(
             f"{name!r} holds a {'list' if isinstance(value, list) else 'JSON object'}, not text "
             f"(the columns are {list(row.columns)}). Store it as a string, or put {{{name}}} in "
@@ -147,44 +160,57 @@ def cell(row: Row, name: str) -> str:
     return as_text(value)
 
 
-def part_text(row: Row, part: str | Pattern | None, escape: Escape) -> str:
-    """Empty if all its cells are. Only cells are escaped: a pattern may spell special tokens."""
-    if isinstance(part, Pattern):
-        cells = part.cells(row)
-        return part.fill(cells, escape) if "".join(cells).strip() else ""
-    return escape(cell(row, part)) if part else ""
+def text_from(row: Row, origin: str | RowTemplate | None, escape: Escape) -> str:
+    """Empty if all its cells are. Only cells are escaped: a template may spell special tokens."""
+    if origin is None:
+        return ""
+    if isinstance(origin, str):
+        return escape(cell(row, origin))
+    cells = origin.cells(row)
+    return origin.fill(cells, escape) if "".join(cells).strip() else ""
 
 
 def read_row(row: Row, shape: Shape, escape: Escape) -> Conversation | str:
     """Inside a turn, the spelling of a special token is escaped, so no turn can forge another."""
     if shape.text:
-        return part_text(row, shape.text, str)
-    if shape.chat:
-        turns, tools = (structured(row, name) for name in (shape.chat, "tools"))
-        if len(turns) > MAX_TURNS:
-            raise row.error(f"more than {MAX_TURNS:,} turns. Split the conversation.")
-        messages = [message(row, turn, escape) for turn in turns]
-        chat = Conversation(messages, escaped(tools, escape) or None)
-    else:
-        prompt = part_text(row, shape.prompt, escape)
-        for extra in EXTRAS if isinstance(shape.prompt, str) else ():
-            if (text := escape(cell(row, extra))).strip():
-                prompt = f"{prompt}\n\n{text}" if prompt else text
-        if row.columns.get("history"):
-            raise row.error("earlier turns in `history` are not read. Write the row as `messages`.")
-        turns = [("user", prompt), ("assistant", part_text(row, shape.answer, escape))]
-        chat = Conversation([{"role": role, "content": text} for role, text in turns])
+        return text_from(row, shape.text, str)
+    chat = read_chat(row, shape.chat, escape) if shape.chat else read_pair(row, shape, escape)
     system = cell(row, "system")
     return chat.with_system(escape(system)) if system.strip() else chat
 
 
+def read_chat(row: Row, name: str, escape: Escape) -> Conversation:
+    turns = structured(row, name)
+    tools = structured(row, "tools")
+    if len(turns) > MAX_TURNS:
+        raise row.error(f"more than {MAX_TURNS:,} turns. Split the conversation.")
+    messages = [message(row, turn, escape) for turn in turns]
+    return Conversation(messages, escaped(tools, escape) or None)
+
+
+def read_pair(row: Row, shape: Shape, escape: Escape) -> Conversation:
+    prompt = text_from(row, shape.prompt, escape)
+    if isinstance(shape.prompt, str):
+        for name in EXTRAS:
+            extra = escape(cell(row, name))
+            if extra.strip():
+                prompt = f"{prompt}\n\n{extra}" if prompt else extra
+    if row.columns.get("history"):
+        raise row.error("earlier turns in `history` are not read. Write the row as `messages`.")
+    answer = text_from(row, shape.answer, escape)
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    return Conversation(turns)
+
+
 def read_prompt(row: Row, shape: Shape, escape: Escape) -> Conversation | str:
     """A row without its last answer, for generation."""
-    if isinstance(shape.text, Pattern):  # as far as the row's columns reach
-        parts = shape.text.parts
-        known = [*takewhile(lambda part: not part[1] or column(part[1][0]) in row.columns, parts)]
-        rest = parts[len(known)][0] if len(known) < len(parts) else ""
-        return shape.text.fill(shape.text.cells(row)[: len(known)]) + rest
+    if isinstance(shape.text, RowTemplate):
+        # The text goes up to the first field that the row has no column for.
+        cells = shape.text.cells(row)
+        for index, (literal, keys) in enumerate(shape.text.segments):
+            if keys and column(keys[0]) not in row.columns:
+                return shape.text.fill(cells[:index]) + literal
+        return shape.text.fill(cells)
     content = read_row(row, replace(shape, answer=None), escape)
     if isinstance(content, Conversation):
         while content.messages and content.messages[-1]["role"] == "assistant":
@@ -212,19 +238,26 @@ def escaped(value: Any, escape: Escape) -> Any:
 
 
 def message(row: Row, turn: Any, escape: Escape) -> Json:
-    keys = {k.strip().lower(): v for k, v in turn.items()} if isinstance(turn, dict) else {}
-    speaker = keys.pop("role", None) or keys.pop("from", None)
-    if not speaker or not keys.keys() & {"content", "value", "tool_calls"}:
-        found = f"the keys {list(turn)}" if keys else "no keys"
+    fields = {}
+    if isinstance(turn, dict):
+        fields = {column(key): value for key, value in turn.items()}
+    speaker = fields.pop("role", None) or fields.pop("from", None)
+    if not speaker or not fields.keys() & {"content", "value", "tool_calls"}:
+        found = f"the keys {list(turn)}" if fields else "no keys"
         raise row.error(f'a turn has {found}. Write each as {{"role": ..., "content": ...}}.')
-    if (role := ROLES.get(str(speaker).strip().lower())) is None:
+    role = ROLES.get(str(speaker).strip().lower())
+    if role is None:
         raise row.error(f"the role {speaker!r} is unknown. Use system, user, assistant or tool.")
-    if keys.get("function_call"):
+    if fields.get("function_call"):
         raise row.error("`function_call` is not read. Write it as `tool_calls`.")
-    content = keys.pop("content", keys.pop("value", None))
-    pieces = content if isinstance(content, list) else [content]
-    pieces = [p.get("text", p) if isinstance(p, dict) else p for p in pieces]
-    if any(isinstance(piece, dict | list) for piece in pieces):
-        raise row.error(f"a {role} turn holds something other than text. Keep only text parts.")
-    rest = {key: value for key, value in keys.items() if value not in (None, [])}
-    return escaped(rest | {"role": role, "content": "".join(map(as_text, pieces))}, escape)
+
+    content = fields.pop("content", fields.pop("value", None))
+    text = ""
+    for piece in content if isinstance(content, list) else [content]:
+        if isinstance(piece, dict):
+            piece = piece.get("text", piece)
+        if isinstance(piece, dict | list):
+            raise row.error(f"a {role} turn holds something other than text. Keep only text parts.")
+        text += as_text(piece)
+    others = {key: value for key, value in fields.items() if value not in (None, [])}
+    return escaped(others | {"role": role, "content": text}, escape)

@@ -9,45 +9,54 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from minilora.disk import Json, read_json, read_text, write_json, write_text
-from minilora.hub import Repo
-from minilora.messages import InputError
+from minilora.errors import InputError
+from minilora.system.disk import Json, read_json, read_text, write_json, write_text
+from minilora.system.hub import Repo
 
 # Put inside a special token's spelling, this stops it from matching. The normaliser then removes
 # it, so the spelling is encoded as the plain text it is. Unicode reserves these for such use.
 BREAK = "\ufdd0\ufdd1"
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+NEVER = "(?!)"  # a regex that matches nothing
 
 
 class Tokenizer:
     def __init__(self, spec: Json, roles: dict[str, str], chat_template: str | None = None) -> None:
-        self.spec, self.roles, self.chat_template = spec, roles, chat_template
+        self.spec = spec  # what tokenizer.json holds
+        self.roles = roles
+        self.chat_template = chat_template
         # Truncation and padding left in the file by whoever saved it would be obeyed silently.
         spec["truncation"] = spec["padding"] = None
         for token in spec["added_tokens"]:
             token["special"] |= token["content"] in roles.values()
             token["normalized"] &= not token["special"]
-        unbreak = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        steps = [unbreak] + ([spec["normalizer"]] if spec.get("normalizer") else [])
-        built = spec | {"normalizer": {"type": "Sequence", "normalizers": steps}}
-        core = tokenizers.Tokenizer.from_str(json.dumps(built))
-        self.core = core.compile() if hasattr(core, "compile") else core
-        self.size: int = max(self.core.get_vocab().values()) + 1
-        self.special = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
-        spellings = sorted(self.special, key=len, reverse=True)
-        self.spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.core = build_core(spec)
+        self.size: int = max(self.vocab.values()) + 1
+
+        added = spec["added_tokens"]
+        self.special = {token["content"]: token["id"] for token in added if token["special"]}
+        longest_first = sorted(self.special, key=len, reverse=True)
+        self.spelling = re.compile("|".join(map(re.escape, longest_first)) or NEVER)
         # Some added tokens look at what stands before them, or hold a special token's spelling.
-        plain = not any(
-            t["lstrip"] or t["single_word"] or self.spelling.search(t["content"], 1)
-            for t in spec["added_tokens"]
+        needs_context = any(
+            token["lstrip"] or token["single_word"] or self.spelling.search(token["content"], 1)
+            for token in added
         )
-        self.boundary = re.compile(f"(?={self.spelling.pattern})" if plain else "(?!)")
+        self.boundary = re.compile(NEVER if needs_context else f"(?={self.spelling.pattern})")
+
+        # This is the text that starts every row. It is empty for a model that uses none.
+        self.bos = ""
         first = self.core.encode("a").ids[:1]
-        # The text that starts every row; empty for a model that uses none.
-        self.bos = self.decode(first) if first != self.encode("a")[:1] else ""
+        if first != self.encode("a")[:1]:
+            self.bos = self.decode(first)
+
+    @property
+    def vocab(self) -> dict[str, int]:
+        return self.core.get_vocab()
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS: formats write their own."""
@@ -65,7 +74,8 @@ class Tokenizer:
     def continuation(self, text: str) -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""
         for anchor in ("\n", ".", "0"):  # any that does not fuse with it
-            before, joined = self.encode(anchor), self.encode(anchor + text)
+            before = self.encode(anchor)
+            joined = self.encode(anchor + text)
             if joined[: len(before)] == before:
                 return joined[len(before) :]
         return self.encode(text)
@@ -79,12 +89,15 @@ class Tokenizer:
 
     def extended(self, tokens: Iterable[str], special: Iterable[str]) -> "Tokenizer":
         added = {token["content"]: dict(token) for token in self.spec["added_tokens"]}
-        roles, size = dict(self.roles), self.size
+        roles = dict(self.roles)
+        size = self.size
         for text in tokens:
             if text not in added:
-                known = self.core.token_to_id(text)
-                added[text] = added_token(text, size if known is None else known, text in special)
-                size += known is None
+                number = self.core.token_to_id(text)
+                if number is None:
+                    number = size
+                    size += 1
+                added[text] = added_token(text, number, text in special)
             if text.lower() in ("[pad]", "<pad>", "<|pad|>"):
                 roles["pad_token"] = text
         spec = self.spec | {"added_tokens": list(added.values())}
@@ -93,12 +106,22 @@ class Tokenizer:
     def save(self, folder: Path, chat_template: str | None) -> None:
         write_text(folder / "tokenizer.json", json.dumps(self.spec, ensure_ascii=False))
         # This class takes tokenizer.json as it is; a family's own would rebuild parts of it.
-        about = {
+        settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
         }
-        template = {"chat_template": chat_template} if chat_template else {}
-        write_json(folder / "tokenizer_config.json", self.roles | about | template)
+        if chat_template:
+            settings["chat_template"] = chat_template
+        write_json(folder / "tokenizer_config.json", self.roles | settings)
+
+
+def build_core(spec: Json) -> Any:
+    normalizers = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}]
+    if spec.get("normalizer"):
+        normalizers.append(spec["normalizer"])
+    spec = spec | {"normalizer": {"type": "Sequence", "normalizers": normalizers}}
+    core = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return core.compile() if hasattr(core, "compile") else core  # Version 1.x needs this step.
 
 
 def added_token(text: str, number: int, special: bool) -> Json:
@@ -114,21 +137,22 @@ def byte_level(repo: Repo, vocab: Json, settings: Json, roles: dict[str, str]) -
     added |= {text: (n, False) for text, n in repo.json("added_tokens.json").items()}
     for n, token in settings.get("added_tokens_decoder", {}).items():
         added[token["content"]] = int(n), token.get("special", False)
-    split = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
-    split["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    splitter = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+    splitter["add_prefix_space"] = bool(settings.get("add_prefix_space"))
     spec = {
         "version": "1.0",
         "added_tokens": [
             added_token(text, *added[text]) for text in sorted(added, key=added.__getitem__)
         ],
-        "pre_tokenizer": split,
-        "decoder": split,
+        "pre_tokenizer": splitter,
+        "decoder": splitter,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
     if settings.get("add_bos_token"):
         bos = roles["bos_token"]
         start = {"SpecialToken": {"id": bos, "type_id": 0}}
-        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        first = {"Sequence": {"id": "A", "type_id": 0}}
+        second = {"Sequence": {"id": "B", "type_id": 0}}
         spec["post_processor"] = {
             "type": "TemplateProcessing",
             "single": [start, first],
@@ -142,6 +166,16 @@ def has_tokenizer(repo: Repo) -> bool:
     return bool(repo.find("tokenizer.json") or repo.find("vocab.json"))
 
 
+def own_chat_template(repo: Repo, settings: Json) -> str | None:
+    file = repo.find("chat_template.jinja")
+    if file:
+        return read_text(file)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template
+
+
 def load_tokenizer(repo: Repo) -> Tokenizer:
     if not has_tokenizer(repo):
         if repo.find("tokenizer.model"):
@@ -153,26 +187,27 @@ def load_tokenizer(repo: Repo) -> Tokenizer:
                 "and then add --tokenizer converted."
             )
         if not repo.local:
-            repo.need("tokenizer.json")  # raises, with the real cause
+            repo.need("tokenizer.json")  # This raises, with the real cause.
         raise InputError(f"{repo.name} has no tokenizer.json or vocab.json. Give --tokenizer.")
     settings = repo.json("tokenizer_config.json")
-    named = repo.json("special_tokens_map.json") | {k: v for k, v in settings.items() if v}
+    named = repo.json("special_tokens_map.json")
+    named |= {key: value for key, value in settings.items() if value}
     try:
-        roles = {role: named[role] for role in ROLES if named.get(role)}
-        roles = {role: t["content"] if isinstance(t, dict) else t for role, t in roles.items()}
-        template = settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if file := repo.find("chat_template.jinja"):
-            template = read_text(file)
+        roles = {}
+        for role in ROLES:
+            token = named.get(role)
+            if token:
+                roles[role] = token["content"] if isinstance(token, dict) else token
         spec = repo.json("tokenizer.json")
-        spec = spec or byte_level(repo, read_json(repo.need("vocab.json")), settings, roles)
+        if not spec:
+            spec = byte_level(repo, read_json(repo.need("vocab.json")), settings, roles)
         spec["added_tokens"] = spec.get("added_tokens") or []
+        # A token with a role must be an added one, or its spelling would be split.
         listed = {token["content"] for token in spec["added_tokens"]}
-        for text in sorted(set(roles.values()) - listed):  # or its spelling would be split
+        for text in sorted(set(roles.values()) - listed):
             if text in spec["model"]["vocab"]:
                 spec["added_tokens"].append(added_token(text, spec["model"]["vocab"][text], True))
-        return Tokenizer(spec, roles, template)
+        return Tokenizer(spec, roles, own_chat_template(repo, settings))
     except InputError:
         raise
     except Exception as error:  # tokenizers raises plain Exception

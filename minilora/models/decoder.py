@@ -1,4 +1,4 @@
-"""The shape that every family has: embed, a stack of layers, finish, and a head."""
+"""The shape that every family has: an embedding, a stack of layers, a last norm, and a head."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minilora.attention import Cache, Pattern, Rows
+from minilora.core.attention import AttentionPattern, Rows
+from minilora.core.cache import Cache
+from minilora.core.kernels import settle_mkl
 from minilora.models.rope import angles
 
 
@@ -21,31 +23,61 @@ class Sizes:
     kv_heads: int
     head_dim: int
     mlp: int
-    positions: int  # the longest row
-
-
-def bare(module: Any) -> Any:
-    """The layer inside a wrapper such as LoRALinear."""
-    return getattr(module, "base", module)
+    positions: int  # the longest row that the model takes
 
 
 class Decoder(nn.Module):
-    """A family builds its modules under the checkpoint's names, and says where they are."""
+    """A family builds its modules under the checkpoint's own names, and says where they are."""
 
     EMBEDDING: str
     LAYERS: str
     FINAL_NORM: str
     lm_head: nn.Module
-    stored_tied: bool  # these two describe the checkpoint; an adapter may change the model's
-    stored_vocab: int
-    stored_fingerprint: str  # of the checkpoint's weights, once all are read
+    dtype_marker: Tensor
 
-    def __init__(self, sizes: Sizes, pattern: Pattern, frequencies: tuple[float, ...] = ()) -> None:
+    def __init__(
+        self, sizes: Sizes, pattern: AttentionPattern, frequencies: tuple[float, ...] = ()
+    ) -> None:
         super().__init__()
-        self.sizes, self.pattern, self.frequencies = sizes, pattern, frequencies
-        self.dtype = torch.float32  # what it computes in
+        self.sizes = sizes
+        self.pattern = pattern
+        self.frequencies = frequencies  # of RoPE, if the family uses it
         self.checkpointing = False
-        self.replaced: set[str] = set()  # frozen weights that came from an adapter
+        self.dtype = torch.float32
+        settle_mkl()
+
+    def forward(self, ids: Tensor, rows: Rows | Cache) -> Tensor:
+        """ids [tokens] -> the head's input [tokens, width]. The caller applies the head."""
+        x = self.embed(ids, rows.positions)  # [tokens, hidden]
+        rope = None
+        if self.frequencies:
+            rope = angles(self.frequencies, rows.positions, x.dtype)
+        for index, layer in enumerate(self.layers):
+            attend = partial(rows.attend, self.pattern, index)
+            if self.checkpointing and torch.is_grad_enabled():
+                # Checkpointing keeps only the layer's input, and runs it again in backward.
+                # The re-entrant kind would give no gradients behind a frozen embedding.
+                x = checkpoint(layer, x, rope, attend, use_reentrant=False)
+            else:
+                x = layer(x, rope, attend)
+        return self.finish(x)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        # Every later layer computes in the dtype of its input, so this cast decides for them all.
+        return self.embedding(ids).to(self.dtype)
+
+    def finish(self, x: Tensor) -> Tensor:
+        return self.get_submodule(self.FINAL_NORM)(x)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtype_marker.dtype
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        # The compute dtype is that of an empty buffer, so that model.float() changes it too.
+        marker = torch.empty(0, dtype=dtype, device="cpu")
+        self.register_buffer("dtype_marker", marker, persistent=False)
 
     @property
     def embedding(self) -> nn.Module:
@@ -57,45 +89,32 @@ class Decoder(nn.Module):
 
     @property
     def vocab(self) -> int:
-        return len(bare(self.embedding).weight)
+        return len(unwrapped(self.embedding).weight)
 
     @property
     def device(self) -> torch.device:
-        return bare(self.embedding).weight.device
+        return unwrapped(self.embedding).weight.device
 
     @property
     def tied(self) -> bool:
-        return bare(self.lm_head).weight is bare(self.embedding).weight
+        """Whether the head and the embedding are one matrix."""
+        return unwrapped(self.lm_head).weight is unwrapped(self.embedding).weight
 
     def tie(self) -> None:
-        bare(self.lm_head).weight = bare(self.embedding).weight
+        unwrapped(self.lm_head).weight = unwrapped(self.embedding).weight
 
-    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        return self.embedding(ids).to(self.dtype)
 
-    def finish(self, x: Tensor) -> Tensor:
-        return self.get_submodule(self.FINAL_NORM)(x)
-
-    def forward(self, ids: Tensor, rows: Rows | Cache) -> Tensor:
-        """ids [tokens] -> the head's input [tokens, width]. The caller applies the head."""
-        x = self.embed(ids, rows.positions)
-        rope = angles(self.frequencies, rows.positions, x.dtype) if self.frequencies else None
-        for index, layer in enumerate(self.layers):
-            attend = partial(rows.attend, self.pattern, index)
-            if self.checkpointing and torch.is_grad_enabled():
-                # The re-entrant kind would give no gradients behind a frozen embedding.
-                x = checkpoint(layer, x, rope, attend, use_reentrant=False)
-            else:
-                x = layer(x, rope, attend)
-        return self.finish(x)
+def unwrapped(module: Any) -> Any:
+    """The module inside a wrapper such as LoRALinear, or else the module itself."""
+    return getattr(module, "base", module)
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Inside this block there is no dropout."""
-    training = model.training
+    was_training = model.training
     try:
         model.eval()
         yield
     finally:
-        model.train(training)
+        model.train(was_training)

@@ -1,18 +1,14 @@
-"""What the families share. Tokens are flat: [tokens, width], with no batch dimension.
-
-Each layer casts its weights to its input's dtype. That costs nothing for a frozen weight, which
-has that dtype already, and lets a trained one stay in fp32.
-"""
+"""The layers that the families share. Tokens are flat: [tokens, width], with no batch dimension."""
 
 from collections.abc import Callable
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.kernels import FrozenMatmul, Normalise
-from minilora.messages import InputError
+from minilora.core.kernels import normalise
+from minilora.core.linear import cast, frozen
+from minilora.errors import InputError
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -23,47 +19,28 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activation(name: str) -> Callable[[Tensor], Tensor]:
-    if name not in ACTIVATIONS:
-        raise InputError(f"activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]
-
-
-def frozen(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
-
-
-def like(weight: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if weight is None else weight.to(x.dtype)
-
-
-class Linear(nn.Module):
-    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
-        super().__init__()
-        self.in_features, self.out_features = in_features, out_features
-        self.weight = frozen(out_features, in_features)
-        self.bias = frozen(out_features) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.weight.requires_grad or torch.compiler.is_compiling():
-            return F.linear(x, self.weight.to(x.dtype), like(self.bias, x))
-        y = FrozenMatmul.apply(x, self.dense)
-        return y if self.bias is None else y.add_(self.bias.to(x.dtype))
-
-    def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.weight.to(dtype)
-
-
 class Embedding(nn.Module):
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, count: int, width: int) -> None:
         super().__init__()
-        self.weight = frozen(rows, width)
+        self.weight = frozen(count, width)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor) -> Tensor:  # [tokens] -> [tokens, width]
         return F.embedding(ids, self.weight)
 
     def dense(self) -> Tensor:
         return self.weight.float()
+
+
+class RMSNorm(nn.Module):
+    """weight * x / sqrt(mean(x²) + eps) (Zhang and Sennrich, 2019)."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = frozen(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalise(x, self.eps) * self.weight.to(x.dtype)
 
 
 class LayerNorm(nn.Module):
@@ -74,13 +51,12 @@ class LayerNorm(nn.Module):
         self.bias = frozen(width) if affine else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], like(self.weight, x), like(self.bias, x), self.eps)
+        weight = cast(self.weight, x.dtype)
+        bias = cast(self.bias, x.dtype)
+        return F.layer_norm(x, x.shape[-1:], weight, bias, self.eps)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.eps, self.weight = eps, frozen(width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return Normalise.apply(x, self.eps) * self.weight.to(x.dtype)
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    if name not in ACTIVATIONS:
+        raise InputError(f"activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]

@@ -1,79 +1,113 @@
-"""Llama, and Mistral, which is Llama with a sliding window."""
+"""Llama (Touvron et al., 2023), and Mistral, which is Llama with a sliding window."""
+
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from minilora.attention import Attend, Pattern
-from minilora.disk import Json
-from minilora.kernels import SwiGLU
-from minilora.messages import InputError
+from minilora.core.attention import Attend, AttentionPattern
+from minilora.core.kernels import swiglu
+from minilora.core.linear import Linear
+from minilora.errors import InputError
 from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, Linear, RMSNorm
+from minilora.models.layers import Embedding, RMSNorm
 from minilora.models.rope import Rope, frequencies, rotate
+from minilora.models.settings import read_settings
+from minilora.system.disk import Json
+
+
+@dataclass(frozen=True)
+class LlamaSettings:
+    """The keys of config.json, with the values that absent ones have."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None  # as many as there are query heads
+    head_dim: int | None = None  # hidden_size / num_attention_heads
+    max_position_embeddings: int = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
 
 
 class Attention(nn.Module):
-    def __init__(self, s: Sizes, bias: bool) -> None:
+    def __init__(self, sizes: Sizes, bias: bool) -> None:
         super().__init__()
-        self.head_dim = s.head_dim
-        self.q_proj = Linear(s.hidden, s.heads * s.head_dim, bias)
-        self.k_proj = Linear(s.hidden, s.kv_heads * s.head_dim, bias)
-        self.v_proj = Linear(s.hidden, s.kv_heads * s.head_dim, bias)
-        self.o_proj = Linear(s.heads * s.head_dim, s.hidden, bias)
+        self.head_dim = sizes.head_dim
+        self.q_proj = Linear(sizes.hidden, sizes.heads * sizes.head_dim, bias)
+        self.k_proj = Linear(sizes.hidden, sizes.kv_heads * sizes.head_dim, bias)
+        self.v_proj = Linear(sizes.hidden, sizes.kv_heads * sizes.head_dim, bias)
+        self.o_proj = Linear(sizes.heads * sizes.head_dim, sizes.hidden, bias)
 
-    def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:
-        shape = len(x), -1, self.head_dim  # [tokens, heads, head_dim]
-        q, k, v = (f(x).view(shape) for f in (self.q_proj, self.k_proj, self.v_proj))
-        return self.o_proj(attend(rotate(q, rope), rotate(k, rope), v))
+    def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:  # [tokens, hidden]
+        tokens = len(x)
+        q = self.q_proj(x).view(tokens, -1, self.head_dim)  # [tokens, heads, head_dim]
+        k = self.k_proj(x).view(tokens, -1, self.head_dim)  # [tokens, kv_heads, head_dim]
+        v = self.v_proj(x).view(tokens, -1, self.head_dim)  # [tokens, kv_heads, head_dim]
+        q = rotate(q, rope)
+        k = rotate(k, rope)
+        mixed = attend(q, k, v)  # [tokens, heads * head_dim]
+        return self.o_proj(mixed)
 
 
 class MLP(nn.Module):
-    def __init__(self, s: Sizes, bias: bool) -> None:
+    def __init__(self, sizes: Sizes, bias: bool) -> None:
         super().__init__()
-        self.gate_proj = Linear(s.hidden, s.mlp, bias)
-        self.up_proj = Linear(s.hidden, s.mlp, bias)
-        self.down_proj = Linear(s.mlp, s.hidden, bias)
+        self.gate_proj = Linear(sizes.hidden, sizes.mlp, bias)
+        self.up_proj = Linear(sizes.hidden, sizes.mlp, bias)
+        self.down_proj = Linear(sizes.mlp, sizes.hidden, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(SwiGLU.apply(self.gate_proj(x), self.up_proj(x)))
+    def forward(self, x: Tensor) -> Tensor:  # [tokens, hidden]
+        gate = self.gate_proj(x)  # [tokens, mlp]
+        up = self.up_proj(x)  # [tokens, mlp]
+        return self.down_proj(swiglu(gate, up))  # swiglu is silu(gate) * up
 
 
 class Layer(nn.Module):
-    def __init__(self, s: Sizes, c: Json) -> None:
+    def __init__(self, sizes: Sizes, settings: LlamaSettings) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(s.hidden, c["rms_norm_eps"])
-        self.self_attn = Attention(s, c["attention_bias"])
-        self.post_attention_layernorm = RMSNorm(s.hidden, c["rms_norm_eps"])
-        self.mlp = MLP(s, c["mlp_bias"])
+        self.input_layernorm = RMSNorm(sizes.hidden, settings.rms_norm_eps)
+        self.self_attn = Attention(sizes, settings.attention_bias)
+        self.post_attention_layernorm = RMSNorm(sizes.hidden, settings.rms_norm_eps)
+        self.mlp = MLP(sizes, settings.mlp_bias)
 
-    def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:  # [tokens, hidden]
         x = x + self.self_attn(self.input_layernorm(x), rope, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return x
 
 
 class Llama(Decoder):
-    EMBEDDING, LAYERS, FINAL_NORM = "model.embed_tokens", "model.layers", "model.norm"
+    EMBEDDING = "model.embed_tokens"
+    LAYERS = "model.layers"
+    FINAL_NORM = "model.norm"
 
     def __init__(self, config: Json, window: int | None = None) -> None:
-        defaults = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "max_position_embeddings": 2048}
-        c: Json = defaults | {"attention_bias": False, "mlp_bias": False} | config
-        if c["hidden_act"] not in ("silu", "swish"):
-            raise InputError(f"hidden_act {c['hidden_act']!r} is not supported, only silu")
-        hidden, heads = c["hidden_size"], c["num_attention_heads"]
-        s = Sizes(
-            hidden=hidden,
-            heads=heads,
-            kv_heads=c.get("num_key_value_heads") or heads,
-            head_dim=c.get("head_dim") or hidden // heads,
-            mlp=c["intermediate_size"],
-            positions=c["max_position_embeddings"],
+        settings = read_settings(LlamaSettings, config)
+        if settings.hidden_act not in ("silu", "swish"):
+            raise InputError(f"hidden_act {settings.hidden_act!r} is not supported, only silu")
+        sizes = Sizes(
+            hidden=settings.hidden_size,
+            heads=settings.num_attention_heads,
+            kv_heads=settings.num_key_value_heads or settings.num_attention_heads,
+            head_dim=settings.head_dim or settings.hidden_size // settings.num_attention_heads,
+            mlp=settings.intermediate_size,
+            positions=settings.max_position_embeddings,
         )
-        super().__init__(s, Pattern(s.head_dim, window), frequencies(c, s.head_dim, s.positions))
+        pattern = AttentionPattern(sizes.head_dim, window or None)
+        super().__init__(sizes, pattern, frequencies(config, sizes.head_dim, sizes.positions))
+
+        layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]
         self.model = nn.Module()
-        self.model.embed_tokens = Embedding(c["vocab_size"], hidden)
-        self.model.layers = nn.ModuleList(Layer(s, c) for _ in range(c["num_hidden_layers"]))
-        self.model.norm = RMSNorm(hidden, c["rms_norm_eps"])
-        self.lm_head = Linear(hidden, c["vocab_size"])
-        if c.get("tie_word_embeddings", False):
+        self.model.embed_tokens = Embedding(settings.vocab_size, sizes.hidden)
+        self.model.layers = nn.ModuleList(layers)
+        self.model.norm = RMSNorm(sizes.hidden, settings.rms_norm_eps)
+        self.lm_head = Linear(sizes.hidden, settings.vocab_size)
+        if settings.tie_word_embeddings:
             self.tie()
 
 
@@ -82,6 +116,6 @@ class Mistral(Llama):
         if config.get("layer_types"):
             raise InputError("layer_types (a window in only some layers) is not supported")
         defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-        no_bias = {"attention_bias": False, "mlp_bias": False}
-        # An absent window is 4096; null means that there is none.
-        super().__init__(defaults | config | no_bias, config.get("sliding_window", 4096))
+        no_biases = {"attention_bias": False, "mlp_bias": False}
+        window = config.get("sliding_window", 4096)  # A null here means that there is no window.
+        super().__init__(defaults | config | no_biases, window)

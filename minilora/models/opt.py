@@ -1,84 +1,117 @@
-"""OPT: learned positions, LayerNorm before or (opt-350m) after each block."""
+"""OPT (Zhang et al., 2022): learned positions, and LayerNorm before or after each block."""
+
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from minilora.attention import Attend, Pattern
-from minilora.disk import Json
+from minilora.core.attention import Attend, AttentionPattern
+from minilora.core.linear import Linear
 from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, LayerNorm, Linear, activation
+from minilora.models.layers import Embedding, LayerNorm, activation
+from minilora.models.settings import read_settings
+from minilora.system.disk import Json
 
-DEFAULTS: Json = {
-    "do_layer_norm_before": True,
-    "enable_bias": True,
-    "layer_norm_elementwise_affine": True,
-    "activation_function": "relu",
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": True,
-}
-OFFSET = 2  # the position table starts with two unused rows
+POSITION_OFFSET = 2  # The table of positions starts with two unused rows.
 
 
-def norm(c: Json) -> LayerNorm:
-    return LayerNorm(c["hidden_size"], 1e-5, c["layer_norm_elementwise_affine"])
+@dataclass(frozen=True)
+class OPTSettings:
+    """The keys of config.json, with the values that absent ones have."""
+
+    vocab_size: int
+    hidden_size: int
+    ffn_dim: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    word_embed_proj_dim: int | None = None  # the embedding's width, if it is not hidden_size
+    max_position_embeddings: int = 2048
+    activation_function: str = "relu"
+    do_layer_norm_before: bool = True  # Only opt-350m has its norms after each block.
+    layer_norm_elementwise_affine: bool = True
+    _remove_final_layer_norm: bool = False
+    enable_bias: bool = True
+    tie_word_embeddings: bool = True
+
+
+def layer_norm(settings: OPTSettings) -> LayerNorm:
+    return LayerNorm(settings.hidden_size, 1e-5, settings.layer_norm_elementwise_affine)
 
 
 class Attention(nn.Module):
-    def __init__(self, s: Sizes, bias: bool) -> None:
+    def __init__(self, sizes: Sizes, bias: bool) -> None:
         super().__init__()
-        self.head_dim = s.head_dim
-        self.q_proj = Linear(s.hidden, s.hidden, bias)
-        self.k_proj = Linear(s.hidden, s.hidden, bias)
-        self.v_proj = Linear(s.hidden, s.hidden, bias)
-        self.out_proj = Linear(s.hidden, s.hidden, bias)
+        self.head_dim = sizes.head_dim
+        self.q_proj = Linear(sizes.hidden, sizes.hidden, bias)
+        self.k_proj = Linear(sizes.hidden, sizes.hidden, bias)
+        self.v_proj = Linear(sizes.hidden, sizes.hidden, bias)
+        self.out_proj = Linear(sizes.hidden, sizes.hidden, bias)
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        shape = len(x), -1, self.head_dim  # [tokens, heads, head_dim]
-        q, k, v = (f(x).view(shape) for f in (self.q_proj, self.k_proj, self.v_proj))
+    def forward(self, x: Tensor, attend: Attend) -> Tensor:  # [tokens, hidden]
+        tokens = len(x)
+        q = self.q_proj(x).view(tokens, -1, self.head_dim)  # [tokens, heads, head_dim]
+        k = self.k_proj(x).view(tokens, -1, self.head_dim)
+        v = self.v_proj(x).view(tokens, -1, self.head_dim)
         return self.out_proj(attend(q, k, v))
 
 
 class Layer(nn.Module):
-    def __init__(self, s: Sizes, c: Json) -> None:
+    def __init__(self, sizes: Sizes, settings: OPTSettings) -> None:
         super().__init__()
-        self.norm_first, self.act = c["do_layer_norm_before"], activation(c["activation_function"])
-        self.self_attn_layer_norm = norm(c)
-        self.self_attn = Attention(s, c["enable_bias"])
-        self.final_layer_norm = norm(c)
-        self.fc1 = Linear(s.hidden, s.mlp, c["enable_bias"])
-        self.fc2 = Linear(s.mlp, s.hidden, c["enable_bias"])
+        self.norm_first = settings.do_layer_norm_before
+        self.activation = activation(settings.activation_function)
+        self.self_attn_layer_norm = layer_norm(settings)
+        self.self_attn = Attention(sizes, settings.enable_bias)
+        self.final_layer_norm = layer_norm(settings)
+        self.fc1 = Linear(sizes.hidden, sizes.mlp, settings.enable_bias)
+        self.fc2 = Linear(sizes.mlp, sizes.hidden, settings.enable_bias)
 
-    def forward(self, x: Tensor, rope: None, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, rope: None, attend: Attend) -> Tensor:  # [tokens, hidden]
         if self.norm_first:
             x = x + self.self_attn(self.self_attn_layer_norm(x), attend)
-            return x + self.fc2(self.act(self.fc1(self.final_layer_norm(x))))
+            return x + self.mlp(self.final_layer_norm(x))
         x = self.self_attn_layer_norm(x + self.self_attn(x, attend))
-        return self.final_layer_norm(x + self.fc2(self.act(self.fc1(x))))
+        return self.final_layer_norm(x + self.mlp(x))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.fc2(self.activation(self.fc1(x)))
 
 
 class Stack(nn.Module):
-    def __init__(self, s: Sizes, c: Json, width: int) -> None:
+    """All but the head. If the embedding has another `width`, two linears project in and out."""
+
+    def __init__(self, sizes: Sizes, settings: OPTSettings, width: int) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(c["vocab_size"], width)
-        self.embed_positions = Embedding(s.positions + OFFSET, s.hidden)
-        self.project_in = Linear(width, s.hidden) if width != s.hidden else nn.Identity()
-        self.layers = nn.ModuleList(Layer(s, c) for _ in range(c["num_hidden_layers"]))
-        has_norm = c["do_layer_norm_before"] and not c.get("_remove_final_layer_norm")
-        self.final_layer_norm = norm(c) if has_norm else nn.Identity()
-        self.project_out = Linear(s.hidden, width) if width != s.hidden else nn.Identity()
+        projected = width != sizes.hidden
+        has_norm = settings.do_layer_norm_before and not settings._remove_final_layer_norm
+        layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]
+        self.embed_tokens = Embedding(settings.vocab_size, width)
+        self.embed_positions = Embedding(sizes.positions + POSITION_OFFSET, sizes.hidden)
+        self.project_in = Linear(width, sizes.hidden) if projected else nn.Identity()
+        self.layers = nn.ModuleList(layers)
+        self.final_layer_norm = layer_norm(settings) if has_norm else nn.Identity()
+        self.project_out = Linear(sizes.hidden, width) if projected else nn.Identity()
 
 
 class OPT(Decoder):
-    EMBEDDING, LAYERS = "model.decoder.embed_tokens", "model.decoder.layers"
+    EMBEDDING = "model.decoder.embed_tokens"
+    LAYERS = "model.decoder.layers"
 
     def __init__(self, config: Json) -> None:
-        c = DEFAULTS | config
-        hidden, heads = c["hidden_size"], c["num_attention_heads"]
-        s = Sizes(hidden, heads, heads, hidden // heads, c["ffn_dim"], c["max_position_embeddings"])
-        super().__init__(s, Pattern(s.head_dim))
-        width = c.get("word_embed_proj_dim") or hidden
-        self.model = nn.ModuleDict({"decoder": Stack(s, c, width)})
-        self.lm_head = Linear(width, c["vocab_size"])
-        if c["tie_word_embeddings"]:
+        settings = read_settings(OPTSettings, config)
+        sizes = Sizes(
+            hidden=settings.hidden_size,
+            heads=settings.num_attention_heads,
+            kv_heads=settings.num_attention_heads,
+            head_dim=settings.hidden_size // settings.num_attention_heads,
+            mlp=settings.ffn_dim,
+            positions=settings.max_position_embeddings,
+        )
+        super().__init__(sizes, AttentionPattern(sizes.head_dim))
+
+        width = settings.word_embed_proj_dim or sizes.hidden
+        self.model = nn.ModuleDict({"decoder": Stack(sizes, settings, width)})
+        self.lm_head = Linear(width, settings.vocab_size)
+        if settings.tie_word_embeddings:
             self.tie()
 
     @property
@@ -89,7 +122,7 @@ class OPT(Decoder):
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         x = self.stack.project_in(super().embed(ids, positions))
-        return x + self.stack.embed_positions(positions + OFFSET).to(self.dtype)
+        return x + self.stack.embed_positions(positions + POSITION_OFFSET).to(self.dtype)
 
     def finish(self, x: Tensor) -> Tensor:
         return self.stack.project_out(self.stack.final_layer_norm(x))

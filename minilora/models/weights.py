@@ -8,15 +8,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from minilora.disk import read_json, reading
-from minilora.hub import Repo
-from minilora.messages import InputError
+from minilora.errors import InputError
+from minilora.system.disk import read_json, reading
+from minilora.system.hub import Repo
 
 BLOCK_WORDS = 512  # a checksum sums a tensor's bytes in blocks of this many 64-bit words
 
 
 def checksum(tensor: Tensor) -> bytes:
-    """Of every byte. Runs store fingerprints made of these, so the method must never change.
+    """Every byte counts. Runs store fingerprints made of these, so the method must never change.
 
     Hashing all of a model would take about as long as reading it. So its bytes are laid out as a
     table of integers, and only the sums of that table's rows and columns are hashed.
@@ -25,8 +25,8 @@ def checksum(tensor: Tensor) -> bytes:
     in_blocks = len(data) - len(data) % (8 * BLOCK_WORDS)
     table = data[:in_blocks].view(torch.int64).view(-1, BLOCK_WORDS)  # [blocks, BLOCK_WORDS]
     hasher = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    for part in (table.sum(0), table.sum(1), data[in_blocks:]):
-        hasher.update(part.numpy().tobytes())
+    for summary in (table.sum(0), table.sum(1), data[in_blocks:]):
+        hasher.update(summary.numpy().tobytes())
     return hasher.digest()
 
 
@@ -48,13 +48,14 @@ class Weights:
     def unpickled(self, path: Path) -> dict[str, Tensor]:
         if path not in self.open:
             self.open.clear()
-            mapped = zipfile.is_zipfile(path)  # the format of 2020 and before cannot be mapped
+            mapped = zipfile.is_zipfile(path)  # The format of 2020 and before cannot be mapped.
             self.open[path] = torch.load(path, "cpu", weights_only=True, mmap=mapped)
         return self.open[path]
 
     def __getitem__(self, name: str) -> Tensor:
         """A tensor with memory of its own: one that is mapped keeps its whole file resident."""
-        with reading(path := self.where[name]):
+        path = self.where[name]
+        with reading(path):
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt", backend="pread") as file:
                     tensor = file.get_tensor(name)
@@ -65,11 +66,11 @@ class Weights:
         return tensor
 
     def fingerprint(self, keys: dict[str, str]) -> str:
-        """Of the tensors under `keys`' values, named by its keys. How they are filed is no part."""
+        """`keys` maps each name in the model to its key here. Sharding does not matter."""
         hasher = hashlib.sha256()
         for name, key in sorted(keys.items()):
             if key not in self.checksums:
-                _ = self[key]  # reading a tensor takes its checksum
+                _ = self[key]  # Reading a tensor takes its checksum.
             hasher.update(name.encode() + self.checksums[key])
         return hasher.hexdigest()
 
@@ -77,15 +78,17 @@ class Weights:
 def weight_files(repo: Repo) -> list[Path]:
     """Fetches one set of weights. Repositories often hold a second copy, so never glob."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := repo.find(name):
+        single = repo.find(name)
+        if single:
             return [single]
-        if index := repo.find(f"{name}.index.json"):
+        index = repo.find(f"{name}.index.json")
+        if index:
             shards = read_json(index).get("weight_map")
             if not isinstance(shards, dict):
                 raise InputError(f"{index} has no weight_map. Fetch it again.")
             return [repo.need(shard) for shard in sorted(set(shards.values()))]
     if not repo.local:
-        repo.need("model.safetensors")  # raises, with the real cause
+        repo.need("model.safetensors")  # This raises, with the real cause.
     raise InputError(
         f"{repo.name} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
         "Give a complete model folder; GGUF files cannot be trained."

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import transformers
 
-from minilora.data import examples as encoding
+from minilora.data import encode as encoding
 
 KINDS = ["bytes", "pieces", "legacy"]
 SHAPES = {

@@ -6,7 +6,7 @@ import tiny
 import transformers
 
 from minilora.data.tokenizer import Tokenizer, load_tokenizer
-from minilora.hub import Repo
+from minilora.system.hub import Repo
 
 
 def test_vocab_and_merges_as_opt_has_them(tmp_path):

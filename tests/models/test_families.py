@@ -1,8 +1,11 @@
+import subprocess
+import sys
+
 import pytest
 import tiny
 import torch
 
-from minilora.models.rope import angles, frequencies
+from minilora.models.rope import angles, frequencies, plain_rotate, rotate
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -42,6 +45,56 @@ def test_an_absent_mistral_window_is_4096_and_null_is_none(model, copy):
     tiny.edit_json((folder := copy("mistral")) / "config.json", sliding_window=...)
     assert tiny.ours(folder).pattern.window == 4096
     assert tiny.ours(model("mistral-no-window")).pattern.window is None
+
+
+def test_the_fast_rotation_is_the_plain_one_and_both_turn_in_the_complex_plane():
+    x = torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(0))
+    positions = torch.tensor([0, 1, 7, 2, 90])
+    speeds = frequencies({}, 8, 2048)
+    angle = positions[:, None, None] * torch.tensor(speeds)
+    turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angle)
+    for found in (
+        plain_rotate(x, angle.cos(), angle.sin()),
+        rotate(x, angles(speeds, positions, x.dtype)),
+    ):
+        torch.testing.assert_close(found, torch.cat([turned.real, turned.imag], -1))
+
+
+@pytest.mark.parametrize("variant", ["llama", "opt"])
+def test_the_compute_dtype_follows_a_cast_of_the_model(model, variant):
+    reference = tiny.theirs(model(variant)).bfloat16().float()
+    cast = tiny.ours(model(variant), dtype="bf16").float()
+    assert cast.dtype == torch.float32
+    if variant == "opt":  # transformers rounds Llama's RoPE frequencies along with its weights.
+        tiny.assert_same_logits(cast, reference)
+    assert cast.half().embed(torch.tensor([5]), torch.tensor([0])).dtype == torch.float16
+    assert cast.to(torch.bfloat16).dtype == torch.bfloat16
+
+
+FIRST_CALL = """
+import os, sys, torch
+from minilora.models.opt import OPT
+if sys.argv[1] == "model":
+    sizes = ("vocab_size", "hidden_size", "ffn_dim", "num_hidden_layers", "num_attention_heads")
+    OPT(dict.fromkeys(sizes, 2))
+os.environ["MKL_VML_DEBUG_CPU_TYPE"] = "9"  # If MKL has yet to choose, it takes the coarse kernels.
+x = torch.linspace(0, 9, 999)
+errors = [f(x) / f(x.double()) - 1 for f in (torch.cos, torch.exp, torch.sqrt)]
+print(max(error.abs().nanmedian().item() for error in errors))
+"""
+
+
+@pytest.mark.slow
+def test_building_a_model_settles_mkls_choice_of_kernels():
+    def error(built):
+        command = [sys.executable, "-c", FIRST_CALL, built]
+        return float(
+            subprocess.run(command, env=tiny.environment(), capture_output=True).stdout or 0
+        )
+
+    if error("nothing") < 1e-6:
+        pytest.skip("this MKL, or this CPU, has no coarse kernel to force")
+    assert 0 < error("model") < 1e-7
 
 
 def test_rotary_angles_survive_a_cast_to_bf16(model):

@@ -18,8 +18,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import minilora
-from minilora import train
 from minilora.cli import main
+from minilora.training import loop
 
 HOME = Path("/stored")  # runs record absolute paths, and the tests replace this one
 USUAL = "--data rows.jsonl --device cpu --dtype fp32 --batch-size 4 --lr 0.01 --eval-fraction 0.2"
@@ -45,16 +45,16 @@ def write_base(family):
 
 
 def stop_after(last_step, line):
-    real = train.train_step
+    real = loop.train_step
 
-    def step(learner, examples, lr, number, config):
-        if number == last_step:
+    def step(state, *rest):
+        if state.step + 1 == last_step:
             os.kill(os.getpid(), signal.SIGTERM)
-        return real(learner, examples, lr, number, config)
+        return real(state, *rest)
 
-    train.train_step = step
+    loop.train_step = step
     command(line, status=1)
-    train.train_step = real
+    loop.train_step = real
 
 
 def curves(line):

@@ -1,0 +1,1 @@
+"""One file for each command. They are thin, and they print the results."""

@@ -1,0 +1,66 @@
+"""`preview`: what the model will see, and which of it it will learn. It reads no weights."""
+
+import json
+import math
+import os
+import re
+import sys
+from collections import Counter
+from itertools import groupby, islice
+
+from minilora.core.batch import Example
+from minilora.data.tokenizer import Tokenizer
+from minilora.loading.data import open_training_files, read_split
+from minilora.loading.description import describe
+from minilora.options.config import Config
+from minilora.training.plugins import Plugins
+
+EXAMPLES_SHOWN = 3
+BARS = 8
+LONGEST_BAR = 40
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def preview(config: Config, plugins: Plugins) -> None:
+    files = open_training_files(config, plugins.expand)
+    description = describe(config, plugins.family, files.shapes)
+    examples = read_split(files, description).whole
+    if config.json:
+        for example in examples:
+            print(json.dumps(example._asdict()))
+        return
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(f"Trained tokens are {'green' if colour else 'between [[ and ]]'}.")
+    for number, example in enumerate(islice(examples, EXAMPLES_SHOWN), 1):
+        print(f"\n--- Example {number}: {len(example.ids)} tokens, {sum(example.trained)} trained")
+        print(marked(example, description.tokenizer, colour))
+    print("\nTokens in an example:", *histogram(examples.lengths()), sep="\n")
+
+
+def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
+    """The example's text, with the trained tokens in green or between [[ and ]]."""
+    opening, closing = ("\x1b[32m", "\x1b[0m") if colour else ("[[", "]]")
+    text = tokenizer.decode(example.ids)
+    result = ""
+    tokens_done = 0
+    start = 0
+    for is_trained, stretch in groupby(example.trained):
+        tokens_done += len(list(stretch))
+        # A piece that is decoded alone would lose its spacing, so we decode up to its end.
+        end = len(tokenizer.decode(example.ids[:tokens_done]))
+        piece = CONTROL.sub(lambda found: repr(found[0])[1:-1], text[start:end])
+        result += opening + piece + closing if is_trained else piece
+        start = end
+    return result
+
+
+def histogram(lengths: list[int]) -> list[str]:
+    shortest = min(lengths)
+    width = (max(lengths) - shortest) // BARS + 1
+    counts = Counter((length - shortest) // width for length in lengths)
+    lines = []
+    for index in range(max(counts) + 1):
+        low = shortest + index * width
+        bar = "#" * math.ceil(LONGEST_BAR * counts[index] / max(counts.values()))
+        lines.append(f"{low:>7,} to {low + width - 1:<7,}{counts[index]:>8,} {bar}")
+    return lines

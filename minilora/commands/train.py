@@ -1,0 +1,121 @@
+"""`train`: decide, plan, load, step to the end, and say what came of it."""
+
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from minilora.commands.hints import Caller
+from minilora.commands.summary import print_plan, print_summary, sample_answer_of
+from minilora.errors import RunFailed
+from minilora.formats.run_folder.claim import claim
+from minilora.formats.run_folder.owner import Folder, NameTaken
+from minilora.loading.loaded import Loaded
+from minilora.loading.saving import output_request
+from minilora.options.config import Config
+from minilora.system.device import choose_device
+from minilora.system.disk import Json
+from minilora.system.memory import is_out_of_memory
+from minilora.system.signals import catching_signals
+from minilora.training.checkpoint import save_checkpoint
+from minilora.training.distributed import join
+from minilora.training.evaluation import evaluate_means
+from minilora.training.history import ends_in_evaluation
+from minilora.training.log import check_tracker, open_log
+from minilora.training.loop import train_steps
+from minilora.training.monitor import Monitor
+from minilora.training.plugins import Plugins
+from minilora.training.setup.decide import Setup, set_up
+from minilora.training.setup.fit import advice, does_not_fit, find_remedy, plan_memory, take_budget
+from minilora.training.setup.outputs import begin_results
+from minilora.training.setup.start import start
+from minilora.training.state import TrainState
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path | None  # A dry run has none.
+    history: list[Json]  # the lines of metrics.jsonl
+
+
+def train(config: Config, plugins: Plugins, caller: Caller) -> Result:
+    check_tracker(config.report_to)
+    device = choose_device(config.device, planning=config.dry_run)
+    with join(device, config.shard, config.dry_run) as world:
+        writes = world.first and not config.dry_run
+        with claim(output_request(config)) if writes else nullcontext() as folder:
+            setup = set_up(config, plugins, device, world, folder)
+            return plan_and_run(setup, folder, caller)
+
+
+def plan_and_run(setup: Setup, folder: Folder | None, caller: Caller) -> Result:
+    budget = take_budget(setup)
+    plan = plan_memory(setup, budget)
+    refusal = None if plan.fits else does_not_fit(setup, plan, find_remedy(setup, budget))
+    if setup.config.dry_run and setup.world.first:
+        print_plan(setup, plan)
+    if refusal:
+        raise refusal
+    if setup.config.dry_run:
+        return Result(None, [])
+
+    destination = setup.world.from_first(folder.destination if folder else Path())
+    try:
+        loaded, state, plan = start(setup, budget, plan)
+        with catching_signals() as signals:
+            cause = run_steps(setup, loaded, state, folder, signals)
+            if cause and folder:
+                raise RunFailed(f"{cause} To go on:\n  {caller.resume(destination)}")
+            if cause:
+                raise RunFailed(cause)
+            answer = sample_answer_of(setup, loaded)  # Sharded processes must all take part.
+            if folder:
+                print_summary(setup, plan, state.step, answer, destination, caller)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunFailed) or not is_out_of_memory(error):
+            raise
+        raise RunFailed(f"Out of memory. {advice(budget)}") from None
+    return Result(destination, setup.progress.history)
+
+
+def run_steps(
+    setup: Setup, loaded: Loaded, state: TrainState, folder: Folder | None, signals: list[int]
+) -> str | None:
+    """It returns why the run stopped early, or None if it finished. Either way it is saved."""
+    world = setup.world
+    progress = setup.progress
+    history = progress.history
+    objective = setup.plugins.objective
+    steps = setup.hyper.steps
+
+    def evaluate() -> dict[str, float]:
+        return evaluate_means(state.model, objective, setup.held_out, state.micro_tokens, world)
+
+    try:
+        results = begin_results(setup, loaded, folder) if folder else None
+        if state.step == 0:
+            progress.answer_before = sample_answer_of(setup, loaded)
+        with open_log(folder, history, steps, setup.config.report_to, asdict(setup.config)) as log:
+            monitor = Monitor(
+                state=state,
+                history=history,
+                intervals=setup.intervals,
+                evaluate=evaluate if len(setup.held_out) else None,
+                asked_to_stop=lambda: any(world.gather(bool(signals))),
+                log=log,
+                results=results,
+            )
+            finished = monitor.run(
+                train_steps(state, objective, setup.examples, setup.hyper, world)
+            )
+        if folder:
+            folder.publish()
+    except NameTaken as error:
+        # The user took a name while the run went on. The steps so far must not be lost for that.
+        if ends_in_evaluation(history):
+            history.pop()  # The resumed run evaluates again, and can save best/ then.
+        if history and folder:
+            save_checkpoint(folder, progress, state)
+        return str(error)
+    if world.from_first(finished):  # The other processes wait here until all is saved.
+        return None
+    return f"Stopped after step {state.step}, and saved."

@@ -1,0 +1,90 @@
+"""A batch is flat: one list of tokens with no padding, in which a shared prefix appears once.
+
+In a causal model, a token's state depends only on the tokens before it. So rows that start alike
+have the same states there, and each distinct prefix needs only one slot in the batch:
+
+    row 0   Be brief Hi  Hello     slots 0 1 2 3
+    row 1   Be brief Bye Later     slots 0 1 4 5     ids = [Be, brief, Hi, Hello, Bye, Later]
+
+Autograd adds up the gradients that reach a shared slot, so the result is exact.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .attention import Rows
+from .kernels import on_device
+
+
+class Example(NamedTuple):
+    ids: list[int]
+    trained: list[bool]  # whether each token is a target; the first never is
+
+
+@dataclass
+class Batch:
+    ids: Tensor  # [tokens], the token in each slot
+    rows: Rows  # which slots make up each example
+    slots: Tensor  # [targets], the slot that predicts each target; one slot can have several
+    targets: Tensor  # [targets], example after example
+    counts: list[int]  # how many targets each example has
+
+
+def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]]]:
+    """The token in each slot, and each row's path through the slots."""
+    ids: list[int] = []
+    paths = []
+    # This is a trie. Two tokens share a slot if they are the same and follow the same slot.
+    slot_of: dict[tuple[int | None, int], int] = {}
+    for row in rows:
+        path = []
+        previous = None
+        for token in row:
+            key = (previous, token)
+            if key not in slot_of:
+                slot_of[key] = len(ids)
+                ids.append(token)
+            previous = slot_of[key]
+            path.append(previous)
+        paths.append(path)
+    return ids, paths
+
+
+def input_ids(example: Example) -> list[int]:
+    """The tokens before the last target. Nothing from there on is used to predict anything."""
+    untrained_at_end = example.trained[::-1].index(True)
+    last_target = len(example.ids) - 1 - untrained_at_end
+    return example.ids[:last_target]
+
+
+def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") -> Batch:
+    if not examples or not all(is_valid(example) for example in examples):
+        raise InputError(
+            "make_batch needs one or more examples. In each, `trained` must be as long as `ids`, "
+            "start with False, and hold a True."
+        )
+    ids, paths = share_prefixes([input_ids(example) for example in examples])
+    slots = []
+    targets = []
+    for example, path in zip(examples, paths, strict=True):
+        for position, slot in enumerate(path):
+            if example.trained[position + 1]:  # Each token predicts the next one.
+                slots.append(slot)
+                targets.append(example.ids[position + 1])
+    return Batch(
+        ids=on_device(ids, device),
+        rows=Rows(paths, device),
+        slots=on_device(slots, device),
+        targets=on_device(targets, device),
+        counts=[sum(example.trained) for example in examples],
+    )
+
+
+def is_valid(example: Example) -> bool:
+    ids, trained = example
+    return len(ids) == len(trained) and any(trained) and not trained[0]

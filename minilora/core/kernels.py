@@ -1,0 +1,203 @@
+"""Hand-written forward and backward passes, where they beat autograd in time or memory.
+
+Each follows the plain form that it equals, and a test holds it to that form. Under torch.compile
+the plain forms run, since the compiler fuses them itself. A first reading can skip this file.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TILE = 128  # how many queries' scores exist at once
+
+Dense = Callable[[torch.dtype], Tensor]  # gives a frozen weight in the dtype that is asked for
+
+
+def on_device(values: list, device: torch.device | str) -> Tensor:
+    """torch.tensor(values).to(device). A copy from pinned memory does not make the host wait."""
+    pinned = torch.device(device).type == "cuda" and torch.cuda.is_available()
+    return torch.tensor(values, pin_memory=pinned).to(device, non_blocking=pinned)
+
+
+def settle_mkl() -> None:
+    """Make this process's first call to MKL's vector maths (cos, exp, sqrt, ...) on one thread.
+
+    That call picks MKL's kernels without a lock. A second thread that arrives meanwhile can get a
+    coarse kernel: RoPE's cos is then off by 2e-4 in its half of the rows, and the logits by 1e-3.
+    PyTorch tracks this in https://github.com/pytorch/pytorch/issues/188792.
+    """
+    torch.zeros(1, device="cpu").cos()
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear(x, weight, bias) outside autograd, by the fastest library for this CPU."""
+    if x.is_cpu and x.dtype == torch.float32:
+        if prefers_onednn():
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        # For a few rows, as in generation, MKL is up to twice as fast with the weight first.
+        few_rows = x.ndim == 2 and 4 <= len(x) <= 48
+        if few_rows and bias is None and torch.backends.mkl.is_available():
+            return (weight @ x.T).T.contiguous()
+    return F.linear(x, weight, bias)
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """torch's fp32 matmul is MKL's, which runs at half speed on AMD's AVX-512 cores."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # An older torch cannot tell the maker.
+        return False
+    amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # Only AMD has these instructions.
+    avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return amd and avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def frozen_linear(x: Tensor, dense: Dense, bias: Tensor | None) -> Tensor:
+    """x @ W.T + bias, for a W that does not train."""
+    if torch.compiler.is_compiling():
+        y = F.linear(x, dense(x.dtype))
+    else:
+        y = FrozenMatmul.apply(x, dense)
+    if bias is None:
+        return y
+    if x.ndim != 2:  # Then y may be a view, which autograd does not let us change in place.
+        return y + bias.to(x.dtype)
+    return y.add_(bias.to(x.dtype))
+
+
+class FrozenMatmul(torch.autograd.Function):
+    """Autograd would keep a dequantised W until backward. This asks for W again instead."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dense: Dense) -> Tensor:
+        ctx.dense = dense
+        return matmul(x, dense(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return matmul(grad, ctx.dense(grad.dtype).T), None
+
+
+def plain_normalise(x: Tensor, eps: float) -> Tensor:
+    h = x.float()  # The squares could overflow in fp16.
+    mean_square = h.square().mean(dim=-1, keepdim=True)
+    return (h / (mean_square + eps).sqrt()).to(x.dtype)
+
+
+def normalise(x: Tensor, eps: float) -> Tensor:
+    if torch.compiler.is_compiling():
+        return plain_normalise(x, eps)
+    return Normalise.apply(x, eps)
+
+
+class Normalise(torch.autograd.Function):
+    """For backward, it keeps only its output. Autograd would keep an fp32 copy of x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        h = x.float()
+        mean_square = h.norm(dim=-1, keepdim=True).square_().div_(x.shape[-1])
+        scale = mean_square.add_(eps).rsqrt_()  # [tokens, 1]
+        y = (h * scale).to(x.dtype)
+        ctx.save_for_backward(y, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        y, scale = ctx.saved_tensors
+        h = y.float()
+        g = grad.float()
+        # The length of x does not matter, so the part of the gradient along x is taken off.
+        along = (g * h).mean(dim=-1, keepdim=True)
+        across = torch.addcmul(g, h, along, value=-1)  # g - h * along
+        return across.mul_(scale).to(y.dtype), None
+
+
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return plain_swiglu(gate, up)
+    return SwiGLU.apply(gate, up)
+
+
+class SwiGLU(torch.autograd.Function):
+    """Computing silu(gate) again in backward saves a quarter of what an MLP keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        grad_up = F.silu(gate).mul_(grad)
+        return grad_gate, grad_up
+
+
+class TiledAttention(torch.autograd.Function):
+    """attention.plain_attention() with no mask, a tile of queries at a time.
+
+    It is the idea of flash attention (Dao et al., 2022) in plain matmuls: backward computes each
+    tile's weights again. For bf16 on a CPU it takes about half the time of torch's own kernel.
+    The `group` query heads that share a KV head are stacked, so that no key is copied.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        _, kv_heads, length, _ = k.shape
+        q = q.unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, length, d]
+        k = k.flatten(0, 1)  # [rows * kv_heads, length, d]
+        v = v.flatten(0, 1)
+        out = torch.empty_like(q)
+        for start in range(0, length, TILE):
+            end = min(start + TILE, length)
+            _, weights = tile_weights(q, k, start, end)
+            out[:, :, :, start:end] = (weights @ v[:, :end]).view_as(q[:, :, :, start:end])
+        return out.flatten(1, 2)  # [rows, heads, length, d]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = ctx.saved_tensors
+        kv_shape = k.shape
+        _, kv_heads, length, head_dim = kv_shape
+        q = q.unflatten(1, (kv_heads, -1))
+        grad = grad.unflatten(1, (kv_heads, -1))
+        k = k.flatten(0, 1)
+        v = v.flatten(0, 1)
+        grad_q = torch.empty_like(q)
+        # Every tile adds to these two, so they are summed in fp32.
+        grad_k = k.new_zeros(k.shape, dtype=torch.float32)
+        grad_v = v.new_zeros(v.shape, dtype=torch.float32)
+        for start in range(0, length, TILE):
+            end = min(start + TILE, length)
+            tile, weights = tile_weights(q, k, start, end)
+            grad_out = grad[:, :, :, start:end].reshape(tile.shape)
+            grad_weights = grad_out @ v[:, :end].mT
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_q[:, :, :, start:end] = (grad_scores @ k[:, :end]).view_as(q[:, :, :, start:end])
+            grad_k[:, :end] += grad_scores.mT @ tile
+            grad_v[:, :end] += weights.mT @ grad_out
+        grad_q = grad_q.mul_(head_dim**-0.5).flatten(1, 2)
+        return grad_q, grad_k.to(k.dtype).view(kv_shape), grad_v.to(v.dtype).view(kv_shape)
+
+
+def tile_weights(q: Tensor, k: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
+    """A tile's scaled queries, and their attention weights over the keys up to `end`."""
+    head_dim = q.shape[-1]
+    queries = end - start
+    tile = q[:, :, :, start:end] * head_dim**-0.5
+    tile = tile.reshape(len(k), -1, head_dim)  # [rows * kv_heads, group * queries, d]
+    scores = tile @ k[:, :end].mT  # [rows * kv_heads, group * queries, end]
+    # Only the tile's own keys can lie in a query's future.
+    future = q.new_full((queries, queries), -torch.inf).triu_(1)
+    scores.view(len(k), -1, queries, end)[..., start:] += future
+    return tile, scores.softmax(dim=-1)

@@ -1,0 +1,105 @@
+"""From a batch to the loss of each trained token: -log p(token | the tokens before it).
+
+The logits are [targets, vocab], and would be the largest tensor of a step. So the head sees only
+the trained positions, and only a chunk of them at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .batch import Batch
+from .kernels import matmul
+from .linear import Linear
+
+LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
+
+
+def head_inputs(model: Any, batch: Batch) -> Tensor:
+    hidden = model(batch.ids, batch.rows)  # [tokens, width]
+    return hidden.index_select(0, batch.slots)  # [targets, width]
+
+
+def token_logits(model: Any, batch: Batch) -> Tensor:
+    """The fp32 logits that predict each trained token, all at once: [targets, vocab]."""
+    return model.lm_head(head_inputs(model, batch)).float()
+
+
+def plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, reduction="none")  # [targets]
+
+
+def token_losses(model: Any, batch: Batch) -> Tensor:
+    """The same as plain_losses(token_logits(model, batch), batch.targets), in far less memory."""
+    head = model.lm_head
+    if not is_frozen_linear(head):
+        return map_logits(plain_losses, [model], batch)
+    hidden = head_inputs(model, batch)
+    size = chunk_size(model.vocab, hidden.device.type)
+    return FrozenHeadLoss.apply(hidden, head.weight, head.bias, batch.targets, size)
+
+
+def map_logits(function: Callable[..., Tensor], models: Sequence[Any], batch: Batch) -> Tensor:
+    """function(logits of each model, ..., targets) for each chunk, joined into [targets, ...]."""
+
+    def on_chunk(targets: Tensor, *hiddens: Tensor) -> Tensor:
+        logits = []
+        for model, hidden in zip(models, hiddens, strict=True):
+            logits.append(model.lm_head(hidden).float())  # [chunk, vocab]
+        return function(*logits, targets)
+
+    hiddens = [head_inputs(model, batch) for model in models]
+    size = chunk_size(sum(model.vocab for model in models), batch.ids.device.type)
+    chunks = [tensor.split(size) for tensor in (batch.targets, *hiddens)]
+    results = []
+    for chunk in zip(*chunks, strict=True):
+        # Checkpointing drops this chunk's logits now, and computes them again in backward.
+        results.append(checkpoint(on_chunk, *chunk, use_reentrant=False))
+    return torch.cat(results)
+
+
+def chunk_size(vocab: int, device_kind: str) -> int:
+    return max(64, LOGITS_IN_A_CHUNK.get(device_kind, 2**23) // vocab)
+
+
+def is_frozen_linear(head: nn.Module) -> bool:
+    """Any other head, even a subclass, may compute more than x @ W.T + bias."""
+    trains = any(param.requires_grad for param in head.parameters())
+    return type(head) in (Linear, nn.Linear) and not trains
+
+
+class FrozenHeadLoss(torch.autograd.Function):
+    """A frozen head and plain_losses() in one, which never computes the logits twice.
+
+    A token's gradient is (softmax - one-hot) @ W. It needs nothing that comes later but a scalar
+    factor, so we form it in forward, while the chunk's logits exist.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, size: int
+    ) -> Tensor:
+        losses = []
+        gradients = []
+        for chunk, target in zip(hidden.split(size), targets[:, None].split(size), strict=True):
+            log_p = matmul(chunk, weight, bias).log_softmax(-1, torch.float32)  # [chunk, vocab]
+            target_log_p = log_p.gather(1, target)  # [chunk, 1]
+            losses.append(-target_log_p[:, 0])
+            if ctx.needs_input_grad[0]:
+                error = log_p.exp_()  # the softmax
+                error.scatter_(1, target, target_log_p.expm1())  # less 1 at the target
+                gradients.append(matmul(error.to(weight.dtype), weight.T))  # [chunk, width]
+        if gradients:
+            ctx.save_for_backward(torch.cat(gradients))
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gradients,) = ctx.saved_tensors
+        # We multiply in fp32, because `grad` carries the loss scale, which may not fit in fp16.
+        scaled = gradients.float() * grad[:, None]
+        return scaled.to(gradients.dtype), None, None, None, None

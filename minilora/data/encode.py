@@ -1,0 +1,90 @@
+"""From text to token ids, and which of them are trained."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from minilora.core.batch import Example
+from minilora.data.chat import Format, Pieces
+from minilora.data.tokenizer import Tokenizer
+
+STRETCH = 2**18  # how many characters of a long text are encoded at once
+
+
+def encode_marked(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
+    """Each prompt is encoded as generation will encode it, and each answer as what follows it."""
+    stretches = [stretch for pieces in texts for stretch in stretches_of(pieces, tokenizer)]
+    encoded = iter(tokenizer.encode_all(stretches))
+    examples = []
+    for pieces in texts:
+        ids: list[int] = []
+        trained: list[bool] = []
+        for prompt_number, answer in enumerate(answers_of(pieces)):
+            prompt_ids = next(encoded)
+            # A later prompt was encoded after the last answer's end token, which we have already.
+            repeats_end = prompt_number > 0 and prompt_ids[:1] == ids[-1:]
+            new_ids = prompt_ids[1:] if repeats_end else prompt_ids
+            ids += new_ids
+            trained += [False] * len(new_ids)
+            if not answer:
+                continue
+            joined = next(encoded)
+            if joined[: len(prompt_ids)] == prompt_ids:
+                new_ids = joined[len(prompt_ids) :]
+            else:  # They fused into one token at the seam, which generation could never produce.
+                new_ids = tokenizer.continuation(answer)
+            ids += new_ids
+            trained += [True] * len(new_ids)
+        examples.append(Example(ids, [False, *trained[1:]]))
+    return examples
+
+
+def answers_of(pieces: Pieces) -> list[str]:
+    """The answer after each prompt. The last prompt is the text after the last answer."""
+    return [*pieces[1::2], ""]
+
+
+def stretches_of(pieces: Pieces, tokenizer: Tokenizer) -> Iterator[str]:
+    """Each prompt alone, and then with its answer."""
+    end_token = ""  # The tokenizer looks back no further than the token that ended the last answer.
+    for prompt, answer in zip(pieces[::2], answers_of(pieces), strict=True):
+        yield end_token + prompt
+        if answer:
+            yield end_token + prompt + answer
+        end_token = "".join(tokenizer.spelling.findall(answer)[-1:])
+
+
+def encode_plain(texts: list[str], form: Format) -> list[list[int]]:
+    """Each text without its BOS, and ending in one end token."""
+    tokenizer = form.tokenizer
+    stretches = []
+    for text in texts:
+        body = form.without_end(text)
+        own_end = tokenizer.spelling.match(text, len(body))
+        body = form.one_bos(tokenizer.bos + body).removeprefix(tokenizer.bos)
+        stretches.append(cut_at_lines(body + (own_end[0] if own_end else form.eos)))
+    results = tokenizer.encode_all([first for first, *_ in stretches])
+    for ids, (_, *rest) in zip(results, stretches, strict=True):
+        for stretch in rest:
+            ids += tokenizer.continuation(stretch)
+    return results
+
+
+def cut_at_lines(text: str) -> list[str]:
+    """The tokenizer takes many times a text's size in memory, so a long one goes in stretches."""
+    stretches = []
+    start = 0
+    while (end := text.find("\n", start + STRETCH)) > 0:
+        stretches.append(text[start:end])
+        start = end
+    return [*stretches, text[start:]]
+
+
+def blocks(ids: list[int], bos: list[int], max_length: int) -> Iterator[Example]:
+    """Plain text, cut so that every token is in one block, and every block has a target."""
+    cuts = [*range(0, len(ids), max_length - len(bos)), len(ids)]
+    last_length = len(bos) + cuts[-1] - cuts[-2]
+    if len(cuts) > 2 and last_length == 1:
+        cuts[-2] -= 1
+    for start, end in pairwise(cuts):
+        block = bos + ids[start:end]
+        yield Example(block, [False] + [True] * (len(block) - 1))

@@ -1,0 +1,97 @@
+"""The {column} templates of --prompt-template, --response-template and --text-template."""
+
+import json
+import re
+from collections.abc import Callable
+from string import Formatter
+from typing import Any, NamedTuple
+
+from minilora.data.rows import Number, Row, column
+from minilora.errors import InputError
+
+ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+FIELD = re.compile(r'[^\[\]"]+(\[[^\[\]]+\])*')  # a column, and any number of [keys]
+
+
+def as_text(value: Any) -> str:
+    """A cell as text. Null, missing and a data frame's NaN are all empty."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+class Segment(NamedTuple):
+    literal: str
+    keys: list[str]  # the field that follows the literal: a column, then keys inside it
+
+
+class RowTemplate:
+    """Literal text and fields. `{a[0][b]}` reaches inside a column, and `{{` is a brace."""
+
+    def __init__(self, text: str, option: str) -> None:
+        self.segments: list[Segment] = []
+        text = re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], text)
+        try:
+            for literal, field, spec, conversion in Formatter().parse(text):
+                if field is not None and (spec or conversion or not FIELD.fullmatch(field)):
+                    raise ValueError(f"{{{field}...}} is not a column")
+                self.segments.append(Segment(literal, re.findall(r"[^\[\]]+", field or "")))
+        except ValueError as error:
+            raise InputError(
+                f"{option}: {error}. Write {{column}} for a cell, and {{{{ or }}}} for a brace."
+            ) from None
+        self.columns = list(dict.fromkeys(column(keys[0]) for _, keys in self.segments if keys))
+        if not self.columns:
+            raise InputError(f"{option} names no column, so all rows are alike. Add a {{column}}.")
+
+    def cells(self, row: Row) -> list[str]:
+        return [as_text(look_up(row, keys)) if keys else "" for _, keys in self.segments]
+
+    def fill(self, cells: list[str], escape: Callable[[str], str] = str) -> str:
+        """With fewer cells than segments, the text ends after the last cell."""
+        pairs = zip(self.segments, cells, strict=False)
+        return "".join(segment.literal + escape(cell) for segment, cell in pairs)
+
+    def around_first_field(self) -> list[str]:
+        """The text on each side of the first field, where a bare prompt goes. Others are empty."""
+        first = next(keys for _, keys in self.segments if keys)
+        pieces = [""]
+        for literal, keys in self.segments:
+            pieces[-1] += literal
+            if keys == first:
+                pieces.append("")
+        return pieces
+
+
+class Templates(NamedTuple):
+    prompt: RowTemplate | None = None
+    response: RowTemplate | None = None
+    text: RowTemplate | None = None
+
+
+def parse_templates(prompt: str | None, response: str | None, text: str | None) -> Templates:
+    if text and (prompt or response):
+        raise InputError("--text-template is the whole row. Drop it, or the other templates.")
+    return Templates(
+        prompt=RowTemplate(prompt, "--prompt-template") if prompt else None,
+        response=RowTemplate(response, "--response-template") if response else None,
+        text=RowTemplate(text, "--text-template") if text else None,
+    )
+
+
+def look_up(row: Row, keys: list[str]) -> Any:
+    value = row.columns.get(column(keys[0]))
+    for key in keys[1:]:
+        if isinstance(value, list) and re.fullmatch(r"-?\d+", key):
+            in_range = -len(value) <= int(key) < len(value)
+            value = value[int(key)] if in_range else None
+        elif isinstance(value, dict) and (key in value or row.number > 1):
+            value = value.get(key)
+        elif value is not None:  # In the first row, an absent key is more likely a misspelling.
+            found = f"the keys {list(value)}" if isinstance(value, dict) else as_text(value)[:40]
+            raise row.error(f"{keys[0]} has no [{key}]: it holds {found}. Fix the template.")
+    return value

@@ -1,0 +1,1 @@
+"""Every file that another program or a later run reads."""

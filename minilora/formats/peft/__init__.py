@@ -1,0 +1,1 @@
+"""Adapters in PEFT's format. What changes the maths is either honoured or refused."""

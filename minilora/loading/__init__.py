@@ -1,0 +1,1 @@
+"""Describe a model without its weights, then load it."""

@@ -1,0 +1,70 @@
+"""A model goes back into files, with all that it takes to use it as it was trained."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from minilora.core.adapt import lora_layers
+from minilora.formats import merged
+from minilora.formats.peft.save import joins_start, save_adapter
+from minilora.formats.record import write_record
+from minilora.formats.run_folder import names
+from minilora.formats.run_folder.claim import Request
+from minilora.loading.description import Description
+from minilora.models.decoder import Decoder
+from minilora.options.config import TEMPLATES, Config
+from minilora.system.disk import Json, write_text
+
+
+def output_request(config: Config) -> Request:
+    return Request(
+        output=config.output,
+        model=str(config.model),
+        adapter=config.adapter,
+        tokenizer=config.tokenizer,
+        resume=config.resume,
+        overwrite=config.overwrite,
+    )
+
+
+def write_adapter(
+    folder: Path,
+    model: Decoder,
+    description: Description,
+    base_fingerprint: str,
+    replaced: Collection[str],
+    plugins: dict[str, str],
+) -> None:
+    repo = description.repo
+    save_adapter(model, folder, repo.name, repo.revision, replaced)
+    settings = {name: getattr(description.config, name) for name in ("quant", "system", *TEMPLATES)}
+    facts: Json = {
+        "base_vocab": description.stored.vocab,
+        "base_commit": repo.commit,
+        "base_fingerprint": base_fingerprint,
+        "brings_tokenizer": description.brings_tokenizer,
+        "date": description.form.today.date().isoformat(),
+    }
+    if plugins:
+        facts["plugins"] = plugins
+    if joins_start(lora_layers(model).values()):
+        facts["start_subtracted"] = True
+    write_record(folder, settings, facts)
+    write_text(folder / names.FORMAT, description.form.source)
+    if description.brings_tokenizer:
+        description.tokenizer.save(folder, description.tokenizer.chat_template)
+
+
+def write_model(
+    folder: Path,
+    model: Decoder,
+    description: Description,
+    dtype: torch.dtype,
+    layers: Iterable[nn.Module],
+) -> None:
+    merged.write_weights(folder, model, layers, dtype)
+    config = description.architecture
+    generation = description.repo.json("generation_config.json")
+    merged.write_settings(folder, model, dtype, config, generation, description.form)

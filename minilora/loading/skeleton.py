@@ -1,0 +1,89 @@
+"""A described model takes shape without weights, with its adapter in it. Then it is filled."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from minilora.core.lora import LoRALinear
+from minilora.formats.peft.load import Adapter, load_adapter
+from minilora.loading.description import Description
+from minilora.models import load
+from minilora.models.blueprint import place_stand_ins
+from minilora.models.decoder import Decoder
+from minilora.models.stream import Base, stream_weights
+from minilora.system.attention_kernel import choose_kernel
+from minilora.system.device import Device
+from minilora.system.messages import chose, note
+from minilora.system.precision import NAMES
+
+
+class Skeleton(NamedTuple):
+    model: Decoder
+    adapter: Adapter
+
+
+def make_skeleton(
+    description: Description, layer: type[LoRALinear] | None = None, training: bool = False
+) -> Skeleton:
+    config = description.config
+    model = load.skeleton(description.repo, description.architecture, description.family)
+    if description.vocab != model.vocab:
+        load.resize(model, description.vocab)
+    if not config.adapter:
+        return Skeleton(model, Adapter(blueprints={}))
+    adapter = load_adapter(
+        model,
+        Path(config.adapter),
+        layer=layer,
+        training=training,
+        dropout=config.dropout,
+        tokenizer_size=description.tokenizer.size if description.brings_tokenizer else None,
+        start_subtracted=bool(description.record.get("start_subtracted")),
+    )
+    place_stand_ins(model, adapter.blueprints)
+    return Skeleton(model, adapter)
+
+
+def set_compute(
+    model: Decoder, description: Description, device: Device, dtype: torch.dtype, longest: int
+) -> None:
+    """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
+    pattern = model.pattern
+    requested = description.config.attention
+    masked = pattern.needs_mask(longest)
+    kernel, reason = choose_kernel(device, dtype, pattern.head_dim, masked, requested)
+    model.dtype = dtype
+    model.pattern = replace(pattern, kernel=kernel)
+    if description.quant == "none":
+        chose("frozen", NAMES[dtype], "the compute type, as there is no --quant")
+    else:
+        chose("frozen", f"{description.quant} linears", "set by --quant, the adapter or the model")
+    chose("attention", kernel, reason)
+
+
+def open_base(description: Description) -> Base:
+    """This is where the weights are downloaded."""
+    return Base(description.repo, description.stored, description.new_ids)
+
+
+def fill_layers(
+    skeleton: Skeleton, description: Description, base: Base, device: Device, master: torch.dtype
+) -> Iterator[nn.Module]:
+    """Yields each layer once it has its weights. The model is whole when this is exhausted."""
+    model, adapter = skeleton
+    quant = description.quant
+    yield from stream_weights(model, base, adapter.blueprints, device.name, quant, master)
+
+    record = description.record
+    if "base_fingerprint" in record and record["base_fingerprint"] != base.fingerprint():
+        warning = (
+            f"Warning: {description.config.adapter} was trained on other weights than those of "
+            f"{description.repo.name}, so it may work less well."
+        )
+        if record.get("base_commit"):
+            warning += f" Those are in commit {record['base_commit']!r}, which --revision selects."
+        note(warning)

@@ -1,0 +1,66 @@
+"""Which tokenizer a model gets, and which of its tokens are new to the base."""
+
+from typing import NamedTuple
+
+from minilora.data.chat import template_file
+from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from minilora.errors import InputError
+from minilora.options.config import Config
+from minilora.system.disk import Json
+from minilora.system.hub import Repo
+from minilora.system.messages import chose, note
+
+
+class Vocabulary(NamedTuple):
+    tokenizer: Tokenizer
+    new_ids: range
+    differs_from_base: bool
+
+
+def choose_tokenizer(config: Config, repo: Repo, record: Json, model_vocab: int) -> Vocabulary:
+    other = other_source(config, record)
+    tokenizer = load_tokenizer(other or repo)
+    if other is None and not config.add_tokens:
+        return Vocabulary(tokenizer, range(0), differs_from_base=False)
+    base_size = tokenizer.size if other is None else size_of_base_tokenizer(repo, tokenizer)
+    known = min(model_vocab, base_size or model_vocab)
+    if config.add_tokens:
+        tokenizer = with_added_tokens(tokenizer, config)
+    return Vocabulary(tokenizer, range(known, tokenizer.size), differs_from_base=True)
+
+
+def other_source(config: Config, record: Json) -> Repo | None:
+    """Where the tokenizer comes from, unless it is the model's own."""
+    if config.tokenizer:
+        chose("tokenizer", config.tokenizer, "set by --tokenizer")
+        return Repo(config.tokenizer)
+    if not config.adapter or not has_tokenizer(Repo(config.adapter)):
+        return None
+    if record.get("brings_tokenizer", True):
+        chose("tokenizer", config.adapter, "the adapter brings its own")
+        return Repo(config.adapter)
+    reason = f"the adapter was trained with it, not with the one in {config.adapter}"
+    chose("tokenizer", "the model's", reason)
+    return None
+
+
+def size_of_base_tokenizer(repo: Repo, replacement: Tokenizer) -> int | None:
+    try:
+        own = load_tokenizer(repo)
+    except InputError:  # That it is unusable may be the very reason why another is given.
+        return None
+    new_vocab = replacement.vocab
+    moved = sum(new_vocab.get(token) != number for token, number in own.vocab.items())
+    if moved:
+        note(f"Warning: {moved:,} of the model's tokens have other ids in this one.")
+    return own.size
+
+
+def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    # A token that the chat template writes is structure, so no turn may forge it.
+    template = template_file(config.chat_template) or tokenizer.chat_template or ""
+    special = [token for token in config.add_tokens if token in template]
+    old = [token for token in config.add_tokens if tokenizer.core.token_to_id(token) is not None]
+    if old:
+        note(f"Not new, so they keep their ids and rows: {' '.join(old)}")
+    return tokenizer.extended(config.add_tokens, special)

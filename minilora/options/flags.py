@@ -1,0 +1,137 @@
+"""A command line, and the TOML file that it may name, into checked settings."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from minilora.errors import InputError, nearest
+from minilora.formats.run_folder import names
+from minilora.formats.run_folder.listing import read_listing
+from minilora.formats.run_folder.unlisted import is_marked
+from minilora.options.checks import checked
+from minilora.options.config import (
+    OPTIONS,
+    Names,
+    Numbers,
+    flag,
+    options_of,
+    shown_default,
+    types_of,
+    words_of,
+)
+from minilora.options.toml_file import read_toml
+from minilora.system.disk import Json
+from minilora.system.messages import chose, note
+
+COMMANDS = {
+    "train": "Train a LoRA adapter.",
+    "evaluate": "Measure the loss on a data file.",
+    "generate": "Answer a prompt or a file of prompts, or chat.",
+    "merge": "Fold an adapter into its model.",
+    "preview": "Show the tokens that training would see and learn.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def parser_for(program: str, command: str) -> Parser:
+    """It knows every command's flags, so that one command line or file can serve them all."""
+    parser = Parser(
+        prog=f"{program} {command}",
+        usage="%(prog)s [FILE.toml] [flags]",
+        description=COMMANDS[command],
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("file", nargs="?", help="TOML whose keys are the flags' names; flags win")
+    own = options_of(command)
+    for name in OPTIONS:
+        text = help_text(name) if name in own else argparse.SUPPRESS
+        parser.add_argument(flag(name), help=text, **argument_kind(name))
+    return parser
+
+
+def help_text(name: str) -> str:
+    text = OPTIONS[name].metadata["help"]
+    if shown_default(name):
+        text += f" ({shown_default(name)})"
+    return text.replace("%", "%%")
+
+
+def argument_kind(name: str) -> Json:
+    types = types_of(name)
+    if bool in types:
+        return {"action": "store_true"}
+    if Names in types:
+        return {"nargs": "+", "action": "extend", "metavar": "PATH" if "data" in name else "NAME"}
+    if Numbers in types:
+        return {"nargs": "+", "action": "extend", "metavar": "N"}
+    if str in types:
+        return {"metavar": "TEXT"}
+    choices = words_of(name)
+    if int in types or float in types:
+        choices.append("N")
+    return {"metavar": "|".join(choices)}
+
+
+def parse(program: str, command: str, arguments: list[str]) -> Json:
+    """The settings that the user gave for this command."""
+    for argument in arguments:
+        if any("\ud800" <= character <= "\udfff" for character in argument):
+            raise InputError(f"The argument {argument!r} is not valid text. Use UTF-8.")
+    found, rest = parser_for(program, command).parse_known_args(arguments)
+    flags = vars(found)
+    file = flags.pop("file", None)
+    check_leftovers(command, file, rest)
+
+    given = read_toml(Path(file).expanduser()) if file else {}
+    if "epochs" in flags and "steps" not in flags:
+        given.pop("steps", None)  # Flags win, but the file's steps would beat these epochs.
+    given |= {name: checked(name, value, flag(name)) for name, value in flags.items()}
+    if command != "train":
+        given.pop("plugins", None)  # An adapter's own files say which ones it needs.
+        if given.get("dry_run"):
+            raise InputError(f"{command} has no --dry-run. Drop it.")
+    unused = [name for name in given if name in OPTIONS and name not in options_of(command)]
+    if unused:
+        note(f"Not used by {command}: {' '.join(map(flag, unused))}")
+    given = {name: value for name, value in given.items() if name not in unused}
+    if file and "output" in given and "output" not in flags:
+        given["output"] = output_of(Path(file).expanduser(), given)
+    return given
+
+
+def check_leftovers(command: str, file: str | None, rest: list[str]) -> None:
+    for word in rest:
+        if word.startswith("-"):
+            unknown = word.partition("=")[0]
+            guess = nearest(unknown, map(flag, options_of(command)))
+            raise InputError(f"{unknown} is not a flag. Did you mean {guess}?")
+    if file and not file.endswith(".toml") and not Path(file).is_file():
+        rest = [*rest, file]
+    if rest:
+        raise InputError(
+            f"{rest[0]!r} follows no flag, and is no TOML file. Put its flag before it, and quotes "
+            "around a value with spaces."
+        )
+
+
+def output_of(file: Path, given: Json) -> str:
+    """The --output that a file sets. A run.toml that was copied still names the original run."""
+    own_folder = file.parent
+    named = Path(given["output"]).expanduser()
+    written_by_a_run = file.name == names.SETTINGS and is_marked(own_folder, file.name)
+    if not written_by_a_run or own_folder.resolve() == named.resolve():
+        return given["output"]
+    if given.get("resume") and names.SETTINGS in read_listing(own_folder).files:
+        chose("output", own_folder, f"the run that {file} lies in, though it names {named}")
+        return str(own_folder)
+    if given.get("overwrite") and read_listing(named).files:
+        raise InputError(
+            f"{file} names {named} as its output, which is not its own folder. "
+            "Add --output to say which folder --overwrite is to replace."
+        )
+    return given["output"]

@@ -1,0 +1,121 @@
+"""A small description of the hardware. Every choice is a pure function of it."""
+
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+
+from minilora.errors import InputError, nearest
+from minilora.system.memory import GIB, host_memory
+from minilora.system.messages import chose
+
+# The cards that --dry-run can plan for, with their compute capability and their usable GiB.
+CARDS = {
+    "gtx1080": ((6, 1), 7.9),
+    "v100-16gb": ((7, 0), 15.7),
+    "v100": ((7, 0), 31.7),
+    "t4": ((7, 5), 14.7),
+    "a100": ((8, 0), 39.3),
+    "a100-80gb": ((8, 0), 79.1),
+    "rtx3060": ((8, 6), 11.6),
+    "rtx3090": ((8, 6), 23.5),
+    "a10": ((8, 6), 22.0),
+    "l4": ((8, 9), 22.0),
+    "rtx4090": ((8, 9), 23.5),
+    "h100": ((9, 0), 79.1),
+    "rtx5090": ((12, 0), 31.3),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # as torch.device takes it
+    capability: tuple[int, int] = (0, 0)  # for CUDA only
+    native_bf16: bool = False  # Emulated bf16 runs too, but slowly, so it does not count.
+    memory: float = float("inf")  # the bytes that this process may use
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+
+def card(capability: tuple[int, int], memory: float = float("inf"), name: str = "cuda") -> Device:
+    return Device(name, capability, native_bf16=capability >= (8, 0), memory=memory)
+
+
+def choose_device(requested: str, planning: bool = False) -> Device:
+    device, reason = find_device(requested, planning)
+    chose("device", device.name, reason)
+    return device
+
+
+def find_device(requested: str, planning: bool = False) -> tuple[Device, str]:
+    name = requested.lower()
+    reason = "set by --device"
+    if name in CARDS:
+        if not planning:
+            raise InputError(f"--device {name} only plans. Add --dry-run, or use --device cuda.")
+        capability, gib = CARDS[name]
+        return card(capability, gib * GIB), f"planning for a {name} with {gib} GiB"
+    if name == "auto":
+        name = best_kind()
+        reason = "torch sees no GPU" if name == "cpu" else "torch sees a GPU"
+
+    if name == "cpu":
+        return Device("cpu", native_bf16=cpu_has_bf16(), memory=host_memory()), reason
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("--device mps: torch sees no Apple GPU. Use --device cpu.")
+        return Device("mps", memory=torch.mps.recommended_max_memory()), reason
+    if not re.fullmatch(r"cuda(:\d+)?", name):
+        guess = nearest(name, ["auto", "cpu", "cuda", "mps", *CARDS])
+        raise InputError(f"--device {requested} is unknown. Did you mean {guess}?")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    return find_card(index), f"{reason}: {torch.cuda.get_device_name(index)}"
+
+
+def best_kind() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
+def cpu_has_bf16() -> bool:
+    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, probe)() for probe in probes if hasattr(torch.cpu, probe))
+
+
+def find_card(index: int) -> Device:
+    count = torch.cuda.device_count()
+    if index >= count:
+        raise InputError(
+            f"cuda:{index} is needed, but torch {torch.__version__} sees {count} CUDA devices. "
+            "Use --device cpu, or check the driver and that torch is a CUDA build."
+        )
+    capability = torch.cuda.get_device_capability(index)
+    if not torch.version.hip:
+        check_build(capability, torch.cuda.get_arch_list())
+    torch.cuda.set_device(index)
+    free, _ = torch.cuda.mem_get_info(index)
+    return card(capability, free, f"cuda:{index}")
+
+
+def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
+    """A binary (sm_) serves later cards of its generation; PTX (compute_) serves all later ones."""
+    for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
+        built_for = (int(major), int(minor))
+        same_generation = built_for[0] == capability[0]
+        if built_for <= capability and (kind == "compute" or same_generation):
+            return
+    remedy = "pip install --upgrade torch"
+    if capability < (7, 5):
+        index = "https://download.pytorch.org/whl/cu126"
+        remedy = f'pip install --force-reinstall "torch<2.15" --index-url {index}'
+    raise InputError(
+        f"This torch build has no kernels for your GPU (capability {capability[0]}."
+        f"{capability[1]}; it has {', '.join(architectures)}). Use --device cpu, or run:\n"
+        f"  {remedy}"
+    )

@@ -1,0 +1,57 @@
+"""The three dtypes, decided once: frozen storage, compute, and master (all that trains).
+
+Dense frozen weights are stored in the compute dtype. Masters are never fp16, and each layer casts
+its own weights to its input's dtype, so there is no autocast and no pair of types can clash.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from minilora.errors import InputError
+from minilora.system.device import Device
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Precision:
+    compute: torch.dtype
+    master: torch.dtype
+
+    @property
+    def needs_scaler(self) -> bool:
+        """Small gradients underflow in fp16 unless the loss is scaled. bf16 has fp32's range."""
+        return self.compute == torch.float16
+
+
+def choose_dtype(device: Device, requested: str, master: str) -> tuple[str, str]:
+    """The compute dtype, and the reason."""
+    if requested != "auto" and is_native(device, requested):
+        return requested, "set by --dtype"
+    if requested != "auto":
+        return requested, f"set by --dtype; this {device.kind} may only emulate it, which is slow"
+    if device.native_bf16:
+        return "bf16", f"this {device.kind} has native bf16"
+    if device.kind != "cuda":
+        return "fp32", f"no native bf16 is known on this {device.kind}"
+    if master == "bf16":
+        return "fp32", "this GPU lacks native bf16, and fp16 needs fp32 masters"
+    return "fp16", "this GPU lacks native bf16"
+
+
+def is_native(device: Device, dtype: str) -> bool:
+    if dtype == "bf16":
+        return device.native_bf16
+    return dtype == "fp32" or device.kind != "cpu"
+
+
+def choose_precision(device: Device, requested: str, master: str = "fp32") -> tuple[Precision, str]:
+    dtype, reason = choose_dtype(device, requested, master)
+    if dtype == "fp16" and master != "fp32":
+        raise InputError(
+            "--dtype fp16 needs loss scaling, which needs fp32 masters. "
+            "Drop --master-dtype bf16, or use --dtype bf16."
+        )
+    return Precision(DTYPES[dtype], DTYPES[master]), reason

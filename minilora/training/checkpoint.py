@@ -1,0 +1,116 @@
+"""All that a run needs to go on exactly where it was, in one file that is replaced atomically.
+
+Data order and dropout follow from the seed and the step, so no generator state is stored.
+"""
+
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from minilora.formats.run_folder import names
+from minilora.formats.run_folder.listing import read_listing
+from minilora.formats.run_folder.owner import Folder
+from minilora.formats.version import check_version
+from minilora.system.disk import Json, reading
+from minilora.training.history import Point
+from minilora.training.state import TrainState
+
+FILE = Path(names.CHECKPOINT)
+VERSION = 2  # Version 1 lacks `base` and `adapter`.
+
+
+@dataclass
+class Origin:
+    """What must stay the same for a resumed run to be the same run."""
+
+    settings: Json = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)  # fingerprints of the examples
+    base: Json = field(default_factory=dict)  # its Hub commit, fingerprint and config.json
+    adapter: dict[str, str] = field(default_factory=dict)  # fingerprints of the one it started from
+    date: str | None = None  # Some chat templates write it.
+    dtype: str | None = None
+
+    def to_json(self) -> Json:
+        return {
+            "settings": self.settings,
+            "data": self.data,
+            "base": self.base,
+            "adapter": self.adapter,
+            "date": self.date,
+            "dtype": self.dtype,
+        }
+
+
+@dataclass
+class Progress:
+    """What a run has decided and seen so far, beside its train state. A new run has none of it."""
+
+    origin: Origin = field(default_factory=Origin)
+    history: list[Json] = field(default_factory=list)
+    split: tuple[int, bool] | None = None  # the tokens in a pass, and whether it is checkpointed
+    untrained: list[int] = field(default_factory=list)  # the tokens that the base never learnt
+    answer_before: str | None = None
+    # What best/ holds. It can change after a checkpoint, so it has a record of its own.
+    kept: Point | None = None
+
+
+def save_checkpoint(folder: Folder, progress: Progress, state: TrainState) -> None:
+    contents = {
+        "format_version": VERSION,
+        **progress.origin.to_json(),
+        "history": progress.history,
+        "split": (state.micro_tokens, state.model.checkpointing),
+        "untrained": progress.untrained,
+        "answer_before": progress.answer_before,
+        **state.state_dict(),
+    }
+    with folder.writing(names.CHECKPOINT) as aside, open(aside, "wb") as file:
+        torch.save(contents, file)
+
+
+def load_checkpoint(folder: Path) -> tuple[Progress, Json]:
+    """The progress, and what TrainState.load_state_dict() takes."""
+    path = folder / FILE
+    remedy = remedy_for_damage(folder)
+    with reading(path, remedy):
+        # torch.save writes a zip file with a checksum for each part, which torch.load ignores.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise ValueError("its content does not match its checksums")
+        saved = torch.load(path, "cpu", weights_only=True)
+        version = saved["format_version"]
+    check_version(version, path, VERSION)
+    with reading(path, remedy):
+        origin = Origin(
+            settings=saved["settings"],
+            data=saved["data"],
+            base=saved.get("base", {}),
+            adapter=saved.get("adapter", {}),
+            date=saved["date"],
+            dtype=saved["dtype"],
+        )
+        history = saved["history"]
+        split = saved["split"]
+        progress = Progress(origin, history, split, saved["untrained"], saved["answer_before"])
+        train_state = {
+            "step": saved["step"] if "step" in saved else history[-1]["step"],
+            "weights": saved["weights"],
+            "optimizer": saved["optimizer"],
+            "scaler": saved["scaler"],
+        }
+    return progress, train_state
+
+
+def remedy_for_damage(folder: Path) -> str:
+    listed = read_listing(folder).files
+    saved = []
+    for option, file in (("--adapter", "adapter_config.json"), ("--model", "config.json")):
+        for name in (file, f"{names.BEST}/{file}"):
+            if name in listed and (folder / name).is_file():  # An unlisted one is the user's.
+                saved.append(f"{option} {(folder / name).parent}")
+    remedy = "Restore it from a copy, or start again with --overwrite."
+    if saved:
+        remedy += f" A new run can go on from the saved weights, with {' or '.join(saved)}."
+    return remedy

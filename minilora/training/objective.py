@@ -1,0 +1,50 @@
+"""What is minimised. The default is supervised fine-tuning: the mean loss of the trained tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minilora.core.batch import Batch, Example
+from minilora.core.loss import token_losses
+from minilora.errors import InputError
+from minilora.loading.loaded import Loaded
+from minilora.system.disk import Json
+
+# A step's record has these keys already, so an objective's own figures cannot take them.
+TAKEN = ("step", "loss", "lr", "grad_norm", "tokens", "trained_tokens", "seconds", "skipped")
+
+
+class Objective:
+    """To train on something else, subclass this and override what differs."""
+
+    def rows(self, row: Json) -> list[Json]:
+        """The rows to make examples of. Those of one call stay together, in this order."""
+        return [row]
+
+    def start(self, loaded: Loaded) -> None:
+        """It is called once, with the model as the run began, before any loss is asked for."""
+
+    def count(self, examples: list[Example]) -> float:
+        """What the summed loss of these examples is divided by."""
+        return sum(sum(example.trained) for example in examples)
+
+    def loss(self, model: Any, batch: Batch) -> Tensor | tuple[Tensor, dict[str, Any]]:
+        """The sum over one pass, and optionally further sums that are to be logged as means."""
+        return token_losses(model, batch).sum()
+
+
+def pass_sums(objective: Objective, model: Any, batch: Batch) -> dict[str, Tensor]:
+    """What the objective returns, checked. The loss stands first, under "loss"."""
+    result = objective.loss(model, batch)
+    loss, figures = result if isinstance(result, tuple) else (result, {})
+    where = f"{type(objective).__name__}.loss"
+    sums = {"loss": loss}
+    for name, value in figures.items():
+        if name in TAKEN or name.startswith("eval_"):
+            raise InputError(f"{where} logs {name!r}, which a run logs itself. Rename it.")
+        sums[name] = torch.as_tensor(value, device=batch.ids.device).detach()
+    for name, value in sums.items():
+        if not isinstance(value, Tensor) or value.ndim != 0:
+            raise InputError(f"{where} must give {name} as a tensor of one value. Add .sum().")
+    return {name: value.float() for name, value in sums.items()}

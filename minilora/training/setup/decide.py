@@ -1,0 +1,155 @@
+"""All that a run decides before it reads any weights, so that a refusal costs nothing."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+
+from minilora.core.adapt import lora_layers
+from minilora.data.dataset import Source
+from minilora.data.examples import Examples
+from minilora.errors import InputError
+from minilora.formats.run_folder.claim import check_run_names, weight_names
+from minilora.formats.run_folder.owner import Folder
+from minilora.loading.data import open_training_files, read_split
+from minilora.loading.description import Description, describe
+from minilora.loading.skeleton import Skeleton, set_compute
+from minilora.options.config import Config
+from minilora.system.device import Device
+from minilora.system.disk import Json
+from minilora.system.messages import chose, note
+from minilora.system.precision import DTYPES, NAMES, Precision, choose_precision, is_native
+from minilora.training.checkpoint import Progress
+from minilora.training.distributed import World
+from minilora.training.monitor import Intervals
+from minilora.training.plugins import Plugins
+from minilora.training.schedule import Hyperparameters, round_up
+from minilora.training.setup import resume
+from minilora.training.setup.combinations import check_combination
+from minilora.training.setup.trained import choose_what_trains
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    plugins: Plugins
+    world: World
+    device: Device
+    precision: Precision
+    description: Description
+    skeleton: Skeleton
+    first_source: Source
+    examples: Examples
+    held_out: Examples
+    hyper: Hyperparameters
+    intervals: Intervals
+    progress: Progress
+    saved_state: Json  # the train state to resume from, which is emptied once it is loaded
+
+    @property
+    def longest(self) -> int:
+        return max(self.examples.lengths() + self.held_out.lengths())
+
+
+def set_up(
+    config: Config, plugins: Plugins, device: Device, world: World, folder: Folder | None
+) -> Setup:
+    """Reads the checkpoint, the model's config, the tokenizer and the data, but not the base."""
+    earlier: tuple[Progress, Json] = (Progress(), {})
+    if folder and config.resume:
+        earlier = resume.load_progress(folder)
+    progress, saved_state = world.from_first(earlier)
+    origin = progress.origin
+    resume.check_plugins(origin, config, plugins.names())
+    config = replace(config, plugins=plugins.names() or None)
+    for kind, name in plugins.names().items():
+        chose(kind, name, "a plug-in")
+    precision = choose_dtypes(config, device, origin.dtype)
+
+    files = open_training_files(config, plugins.expand)
+    commit = resume.commit_to_resume(origin, config)
+    description = describe(config, plugins.family, files.shapes, today=origin.date, commit=commit)
+    config = description.config
+    resume.check_settings(origin, config)
+    skeleton = choose_what_trains(description, plugins.layer)
+    fingerprints = skeleton.adapter.fingerprints or {}
+    resume.check_adapter(origin, config.adapter, fingerprints, has_checkpoint=bool(saved_state))
+    check_combination(config, plugins, description, skeleton.model, device)
+    if plugins.optimizer and config.weight_decay:
+        note("Warning: --weight-decay is not used, since a function makes the optimiser.")
+
+    _, examples, held_out = read_split(files, description)
+    longest = max(examples.lengths() + held_out.lengths())
+    set_compute(skeleton.model, description, device, precision.compute, longest)
+    hyper = hyperparameters(config, examples.group_count)
+    if config.patience and (not len(held_out) or config.eval_every == 0):
+        raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
+    data = {"training": examples.fingerprint(), "held-out": held_out.fingerprint()}
+    resume.check_data(origin, data)
+    if folder:
+        has_lora = bool(lora_layers(skeleton.model))
+        weights = weight_names(has_lora, tokenizer=description.brings_tokenizer)
+        events = config.report_to == "tensorboard"
+        check_run_names(folder, weights, best=len(held_out) > 0, events=events)
+
+    origin.settings = asdict(config)
+    origin.data = data
+    origin.adapter = origin.adapter or fingerprints
+    origin.date = description.form.today.date().isoformat()
+    origin.dtype = NAMES[precision.compute]
+    return Setup(
+        config=config,
+        plugins=plugins,
+        world=world,
+        device=device,
+        precision=precision,
+        description=description,
+        skeleton=skeleton,
+        first_source=files.data[0],
+        examples=examples,
+        held_out=held_out,
+        hyper=hyper,
+        intervals=intervals(config, hyper.steps),
+        progress=progress,
+        saved_state=saved_state,
+    )
+
+
+def choose_dtypes(config: Config, device: Device, earlier: str | None) -> Precision:
+    precision, reason = choose_precision(device, config.dtype, config.master_dtype)
+    if earlier and config.dtype == "auto" and is_native(device, earlier):
+        precision = replace(precision, compute=DTYPES[earlier])
+        reason = "as before the resume"
+    chose("compute", NAMES[precision.compute], reason)
+    if config.master_dtype == "fp32":
+        chose("masters", "fp32", "so that small updates count")
+    else:
+        chose("masters", config.master_dtype, "as set")
+    if precision.needs_scaler:
+        chose("grad scaler", "on", "fp16 gradients would underflow")
+    else:
+        chose("grad scaler", "off", "only fp16 needs one")
+    return precision
+
+
+def hyperparameters(config: Config, groups: int) -> Hyperparameters:
+    per_epoch = math.ceil(groups / config.batch_size)
+    steps = config.steps or max(1, round_up(config.epochs * per_epoch))
+    chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
+    if config.warmup > steps:
+        note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
+    return Hyperparameters(
+        steps=steps,
+        batch_size=config.batch_size,
+        lr=config.lr,
+        warmup=config.warmup,
+        decay=config.schedule,
+        clip=config.clip,
+        seed=config.seed,
+        shuffle=not config.no_shuffle,
+    )
+
+
+def intervals(config: Config, steps: int) -> Intervals:
+    evaluate = config.eval_every
+    if evaluate is None:
+        evaluate = max(50, steps // 10)
+    return Intervals(steps, evaluate, config.save_every, config.patience)

@@ -1,0 +1,170 @@
+"""Fitting a run into memory, and if it does not fit, finding settings with which it would."""
+
+from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import Any
+
+from minilora.core.batch import Example
+from minilora.data.examples import Group
+from minilora.errors import InputError
+from minilora.options.config import Config, flag
+from minilora.system.attention_kernel import choose_kernel
+from minilora.system.disk import Json
+from minilora.system.memory import GIB, resident
+from minilora.system.messages import chose
+from minilora.system.precision import NAMES, Precision, choose_precision
+from minilora.training.memory import Footprint, measure
+from minilora.training.plan import PassSetting, Plan, candidates, choose_plan, heaviest_steps
+from minilora.training.setup.combinations import check_combination
+from minilora.training.setup.decide import Setup
+from minilora.training.setup.resume import MAY_CHANGE
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a plan is made from. It is taken before the weights are read."""
+
+    limit: float
+    in_use: float
+    shares: list[list[Group]]  # what each process takes of the heaviest steps
+    footprint: Footprint
+    savings: Json  # the changes of settings that would save memory, the most harmless first
+
+
+def take_budget(setup: Setup) -> Budget:
+    config = setup.config
+    world = setup.world
+    # All ranks plan for the one that is worst off, so that they agree.
+    limit = min(world.gather(setup.device.memory))
+    if config.max_memory:
+        limit = config.max_memory * GIB
+    in_use = max(world.gather(resident())) if setup.device.kind == "cpu" else 0
+    steps = heaviest_steps(setup.examples, setup.hyper)
+    shares = [share for step in steps for share in world.shares(step)]
+    footprint = footprint_with(setup, config, setup.precision, in_use)
+    return Budget(limit, in_use, shares, footprint, allowed_savings(setup))
+
+
+def footprint_with(setup: Setup, config: Config, precision: Precision, in_use: float) -> Footprint:
+    model = setup.skeleton.model
+    kind = setup.device.kind
+    quant = str(config.quant)
+    footprint = measure(model, kind, precision, quant, config.optimizer, setup.world, in_use)
+    if config.add_tokens or config.tokenizer:  # New tokens train, so backward reaches them.
+        return replace(footprint, first_trained_layer=0)
+    return footprint
+
+
+def plan_memory(setup: Setup, budget: Budget) -> Plan:
+    config = setup.config
+    settings = candidates(budget.footprint, config.micro_tokens, config.checkpointing)
+    earlier = setup.progress.split
+    if earlier and config.micro_tokens == config.checkpointing == "auto":
+        settings.insert(0, PassSetting(*earlier))
+    plan = choose_plan(budget.footprint, budget.shares, settings, budget.limit)
+
+    if not plan.fits:
+        reason = "the smallest possible"
+    elif (plan.micro_tokens, plan.checkpointing) == earlier:
+        reason = "as before the resume"
+    else:
+        reason = f"the fastest that fits {budget.limit / GIB:.1f} GiB"
+    chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
+    mode = "on" if plan.checkpointing else "off"
+    chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
+    uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())
+    chose("memory", f"about {plan.peak / GIB:.2f} GiB", uses)
+    return plan
+
+
+def does_not_fit(setup: Setup, plan: Plan, remedy: str) -> InputError:
+    source = "what is free; --max-memory overrides that"
+    if setup.config.max_memory:
+        source = "--max-memory"
+    return InputError(
+        f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "
+        f"{plan.limit / GIB:.1f} GiB ({source}). {remedy}"
+    )
+
+
+def find_remedy(setup: Setup, budget: Budget) -> str:
+    """The savings add up, until the run fits."""
+    changes: Json = {}
+    lengths = [("max_length", length) for length in shorter_lengths(setup)]
+    for name, value in [*budget.savings.items(), *lengths]:
+        if setup.config.resume and name not in MAY_CHANGE:
+            continue
+        changes[name] = value
+        config = replace(setup.config, **changes)
+        precision = setup.precision
+        if "dtype" in changes:
+            precision, _ = choose_precision(setup.device, config.dtype, config.master_dtype)
+        footprint = footprint_with(setup, config, precision, budget.in_use)
+        shares = [cut_share(share, config.max_length) for share in budget.shares]
+        settings = candidates(footprint, config.micro_tokens, config.checkpointing)
+        plan = choose_plan(footprint, shares, settings, budget.limit)
+        if plan.fits:
+            return f"With {as_flags(changes)} it needs {plan.peak / GIB:.1f} GiB, and fits."
+    remedy = "No setting makes it fit. Use a smaller model or a larger device"
+    if not setup.config.shard and is_allowed(setup, {"shard": True}):
+        remedy += ", or --shard over several devices"
+    return remedy + "."
+
+
+def advice(budget: Budget) -> str:
+    """For when memory runs out although the plan fitted, so no estimate can be trusted."""
+    flags = [as_flags({name: value}) for name, value in budget.savings.items()]
+    tries = ", ".join([*flags, "a lower --max-memory or --max-length"])
+    return f"In a new run, try {tries}, or a smaller model."
+
+
+def as_flags(changes: Json) -> str:
+    return " ".join(f"{flag(name)} {value}" for name, value in changes.items())
+
+
+def allowed_savings(setup: Setup) -> Json:
+    config = setup.config
+    device = setup.device
+    wanted: dict[str, Any] = {"micro_tokens": "auto", "checkpointing": "auto"}
+    if NAMES[setup.precision.compute] == "fp32" and (device.native_bf16 or device.kind == "cuda"):
+        wanted["dtype"] = "bf16" if device.native_bf16 else "fp16"
+    if config.quant in ("none", "int8"):
+        wanted["quant"] = "nf4"
+    if config.optimizer == "adamw":
+        wanted["optimizer"] = "adamw8bit"
+    savings: Json = {}
+    for name, value in wanted.items():
+        if getattr(config, name) != value and is_allowed(setup, savings | {name: value}):
+            savings[name] = value
+    return savings
+
+
+def is_allowed(setup: Setup, changes: Json) -> bool:
+    config = replace(setup.config, **changes)
+    model = setup.skeleton.model
+    masked = model.pattern.needs_mask(setup.longest)
+    try:
+        check_combination(config, setup.plugins, setup.description, model, setup.device)
+        if "dtype" in changes:
+            precision, _ = choose_precision(setup.device, config.dtype, config.master_dtype)
+            head_dim = model.pattern.head_dim
+            choose_kernel(setup.device, precision.compute, head_dim, masked, config.attention)
+    except InputError:
+        return False
+    return True
+
+
+def shorter_lengths(setup: Setup) -> list[int]:
+    """A row is skipped if its prompt fills --max-length, so half of the prompts must fit."""
+    sets = [examples for examples in (setup.examples, setup.held_out) if len(examples)]
+    usual_prompt = max(median_low(examples.prompt_lengths) for examples in sets)
+    return [length for length in (2048, 512, 256, 128) if usual_prompt < length < setup.longest]
+
+
+def cut_share(share: list[Group], length: int | None) -> list[Group]:
+    return [[cut(example, length) for example in group] for group in share]
+
+
+def cut(example: Example, length: int | None) -> Example:
+    trained = example.trained[:length]
+    return Example(example.ids[:length], [*trained[:-1], True])

@@ -1,0 +1,99 @@
+"""What each kind of hardware gets. The choices are pure functions, so none is needed."""
+
+import pytest
+import torch
+
+from minilora.errors import InputError
+from minilora.system import memory
+from minilora.system.attention_kernel import choose_kernel
+from minilora.system.device import Device, card, check_build, find_device
+from minilora.system.memory import GIB, host_memory
+from minilora.system.precision import DTYPES, NAMES, choose_precision
+
+# Device: dtype, scaler, and the kernel for that dtype, with a mask, for fp32, and for bf16.
+TABLE = [
+    *((card(c), "fp16 True efficient efficient efficient math") for c in ((6, 1), (7, 0), (7, 5))),
+    *(
+        (card(c), "bf16 False flash efficient efficient flash")
+        for c in ((8, 0), (8, 6), (9, 0), (12, 0))
+    ),
+    (Device("cpu"), "fp32 False flash flash flash tiled"),
+    (Device("cpu", native_bf16=True), "bf16 False tiled flash flash tiled"),
+    (Device("mps"), "fp32 False math math math math"),
+]
+
+
+@pytest.mark.parametrize(("device", "expected"), TABLE)
+def test_dtype_scaler_and_kernel(device, expected):
+    precision, reason = choose_precision(device, "auto")
+    calls = [
+        (precision.compute, False),
+        (precision.compute, True),
+        (torch.float32, False),
+        (torch.bfloat16, False),
+    ]
+    kernels, reasons = zip(*(choose_kernel(device, d, 128, mask) for d, mask in calls), strict=True)
+    assert " ".join([NAMES[precision.compute], str(precision.needs_scaler), *kernels]) == expected
+    assert precision.master == torch.float32 and reason and all(reasons)
+    assert not choose_precision(device, "auto", "bf16")[0].needs_scaler
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim", "kernel"),
+    [
+        ((8, 0), "bf16", 224, "flash"),
+        ((8, 6), "bf16", 224, "efficient"),
+        ((9, 0), "bf16", 512, "efficient"),
+        ((7, 5), "fp16", 100, "math"),
+        ((8, 0), "fp32", 50, "math"),
+    ],
+)
+def test_head_sizes(capability, dtype, head_dim, kernel):
+    assert choose_kernel(card(capability), DTYPES[dtype], head_dim, False)[0] == kernel
+
+
+def test_a_forced_kernel_that_cannot_run_is_refused_without_weights(copy, refused):
+    ((folder := copy("mistral")) / "model.safetensors").unlink()
+    flags = {"model": folder, "attention": "flash", "device": "a100", "dry_run": True}
+    assert "needs --dtype bf16 or fp16. Use --attention auto or efficient" in refused(
+        "train", **flags
+    )
+    assert "takes no mask" in refused("train", dtype="bf16", **flags)
+    assert "on cpu" in refused("train", model=folder, attention="efficient")
+
+
+NEW_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
+
+
+def test_a_build_serves_later_cards_of_a_generation():
+    for capability in ((7, 5), (8, 9), (9, 0), (12, 1), (13, 0)):
+        assert check_build(capability, NEW_BUILD) is None
+    with pytest.raises(InputError, match="pip install --upgrade torch"):
+        check_build((12, 0), ["sm_50", "sm_90"])
+
+
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
+def test_a_build_without_kernels_for_the_card_is_caught_at_start(monkeypatch, capability):
+    answers = {"is_available": True, "device_count": 1, "get_arch_list": NEW_BUILD}
+    for name, answer in (answers | {"get_device_capability": capability}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(InputError, match=r'pip install .*"torch<2.15" .*cu126'):
+        find_device("auto")
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "free"),
+    [
+        ("0::/", {"memory.max": "max"}, 16),
+        ("0::/a/b", {"a/memory.max": 4 * GIB, "a/memory.stat": f"anon {GIB}\nfile {GIB}"}, 3),
+        ("4:memory:/docker/x", {"memory/memory.limit_in_bytes": 2 * GIB}, 2),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, monkeypatch, group, files, free):
+    monkeypatch.setattr(memory, "resident", lambda: 0)
+    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    files |= {"proc/meminfo": f"MemAvailable:   {16 * 2**20} kB", "proc/self/cgroup": group}
+    for name, value in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    assert host_memory(tmp_path) == free * GIB

@@ -1,0 +1,173 @@
+"""Against a small Hub on loopback, in child processes, since the client reads its settings once."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import tiny
+
+from minilora.system.hub import locate
+
+COMMIT, LATER = "a" * 40, "b" * 40
+DRIVER = """
+import contextlib, io, json, sys
+from minilora.cli import main
+results = []
+for arguments in json.loads(sys.argv[1]):
+    with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.redirect_stdout(err):
+        results.append([main(arguments.split()), err.getvalue()])
+print(json.dumps(results))
+"""
+STOP_AT_STEP_3 = """
+import signal
+from minilora.training import loop
+real = loop.train_step
+def stop_once(state, *rest):
+    if state.step == 2:
+        loop.train_step = real
+        signal.raise_signal(signal.SIGTERM)
+    return real(state, *rest)
+loop.train_step = stop_once
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        if path.startswith("/api/datasets/me/set/tree/"):
+            names = [name.split("/main/")[1] for name in files if name.startswith("/datasets/")]
+            listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            return self.answer(200, json.dumps(listing).encode())
+        if "/gated/" in path and self.headers["Authorization"] != "Bearer hf_made_up":
+            return self.answer(401, error="GatedRepo")
+        for word, status, error in (
+            ("/blocked/", 403, None),
+            ("/absent/", 404, "RepoNotFound"),
+            ("/v9/", 404, "RevisionNotFound"),
+        ):
+            if word in path:
+                return self.answer(status, error=error)
+        if COMMIT in path and self.server.head != COMMIT:  # the branch has moved on
+            files = self.server.earlier_files
+            if not files:
+                return self.answer(404, error="RevisionNotFound")
+        path = path.replace("/gated/", "/tiny/").replace(COMMIT, "main").replace(LATER, "main")
+        if path not in files:
+            return self.answer(404, error="EntryNotFound")
+        self.server.fetched += [path.split("/main/")[1]] * (self.command == "GET")
+        self.answer(200, files[path])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=None):
+        self.send_response(status)
+        commit = COMMIT if COMMIT in self.path else self.server.head
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        for name, value in (headers | {"Content-Length": len(body), "X-Error-Code": error}).items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(model, data, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    files = {file.name: file.read_bytes() for file in model().iterdir()}
+    files |= dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "README.md"], b"decoy")
+    server.files = {f"/me/tiny/resolve/main/{name}": body for name, body in files.items()}
+    for name in ("README.md", "data/train.jsonl", "data/test.jsonl"):
+        server.files[f"/datasets/me/set/resolve/main/{name}"] = data.read_bytes()
+    server.fetched, server.head = [], COMMIT
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def run(*commands, before="", **variables):
+        place = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": ""}
+        place |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
+        place |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", before + DRIVER, json.dumps(commands)]
+        return json.loads(
+            subprocess.check_output(command, env=tiny.environment(**place | variables), timeout=100)
+        )
+
+    server.run = run
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_what_is_needed_is_fetched_and_the_cache_serves_offline(hub):
+    data = " --model me/tiny --data hf://datasets/me/set"
+    results = hub.run("preview" + data, "train --dry-run" + data)
+    assert [status for status, _ in results] == [0, 0] and "data/train.jsonl (not" in results[0][1]
+    small = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    assert sorted(hub.fetched) == sorted([*small, "data/train.jsonl"])
+    whole = f"evaluate{data}/data/train.jsonl"
+    assert hub.run(whole)[0][0] == 0 and hub.fetched[5:] == ["model.safetensors"]
+    cached, absent = hub.run(whole, "train --model opt-125m", HF_HUB_OFFLINE="1")
+    assert cached[0] == 0 and absent[0] == 2
+    assert "facebook/opt-125m: it is not in the cache, and HF_HUB_OFFLINE is set" in absent[1]
+    hub.shutdown(), hub.server_close()
+    assert hub.run(whole)[0][0] == 0  # and with no network at all
+
+
+def test_each_refusal_names_the_repo_and_its_real_cause(hub):
+    causes = {
+        "me/gated": "me/gated: it is gated",
+        "me/blocked": "me/blocked: the server refused (403",
+        "me/absent": "me/absent: it does not exist",
+        "me/tiny --revision v9": "no revision 'v9'",
+        "me/tiny --data hf://datasets/me/set/x.csv": "x.csv of me/set: there is no such file",
+    }
+    results = hub.run(*(f"train --model {name}" for name in causes))
+    for (status, err), cause in zip(results, causes.values(), strict=True):
+        assert status == 2 and cause in err
+    assert hub.run("preview --model me/gated", HF_TOKEN="hf_made_up")[0][0] == 0
+
+
+def test_a_run_resumes_from_its_commit_when_the_branch_has_moved(hub, model, data, tmp_path):
+    start = f"train --model me/tiny --data {data} --steps 6 --eval-fraction 0.2"
+    results = hub.run(f"{start} --output cut", f"{start} --output whole", before=STOP_AT_STEP_3)
+    assert [status for status, _ in results] == [1, 0]
+    assert json.loads((tmp_path / "whole/minilora.json").read_text())["base_commit"] == COMMIT
+    for name in ("local", "refused", "gone"):
+        shutil.copytree("cut", name)
+
+    other = tiny.write_model(tmp_path / "other")
+    tiny.nudge_one_weight(other)
+    hub.earlier_files, hub.head = dict(hub.files), LATER
+    weights = (other / "model.safetensors").read_bytes()
+    hub.files["/me/tiny/resolve/main/model.safetensors"] = weights
+    shutil.rmtree(tmp_path / "cache")  # as on another machine
+    evaluate = f"evaluate --adapter whole --data {data}"
+    resumed, local, refused, moved, pinned = hub.run(
+        "train --output cut --resume",
+        f"train --output local --resume --model {model()}",
+        "train --output refused --resume --revision main",
+        evaluate,
+        f"{evaluate} --revision {COMMIT}",
+    )
+    assert resumed[0] == local[0] == 0 and COMMIT in resumed[1]
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "local")
+    assert refused[0] == 2 and "weights of me/tiny are not the ones" in refused[1]
+    assert moved[0] == 0 and "trained on other weights" in moved[1] and COMMIT in moved[1]
+    assert pinned[0] == 0 and "Warning" not in pinned[1]
+
+    hub.earlier_files = None
+    shutil.rmtree(tmp_path / "cache")
+    ((status, said),) = hub.run("train --output gone --resume")
+    assert status == 2 and f"its commit {COMMIT} is gone" in said
+
+
+def test_aliases_in_any_case():
+    assert locate("OPT-125M") == "facebook/opt-125m"
+    assert locate("SmolLM2-135M-instruct") == "HuggingFaceTB/SmolLM2-135M-Instruct"

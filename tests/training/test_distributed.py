@@ -1,0 +1,168 @@
+"""Two real processes, on loopback, against one."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from examples import dora, dpo, lora_plus
+from minilora.training.distributed import World
+from minilora.training.passes import tokens_in
+
+# Nine rows in fours: each epoch ends with a step that has fewer rows than there are ranks.
+USUAL = {"max_rows": 9, "batch_size": 4, "steps": 7, "micro_tokens": 40, "lr": 0.003}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@pytest.fixture
+def launch():
+    """Starts torchrun on `nodes` nodes, two processes in all, and ends what is left of them."""
+
+    def start(*arguments, nodes=1, program=(tiny.ROOT / "scripts/train.py",)):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        place = f"--master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
+        agents = []
+        for node in range(nodes):
+            shape = f"--nnodes {nodes} --node-rank {node} --nproc-per-node {2 // nodes} {place}"
+            command = [sys.executable, "-m", "torch.distributed.run", *shape.split(), *program]
+            options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            agents.append(
+                subprocess.Popen(
+                    [*command, *arguments], env=tiny.environment(**LOOPBACK), **options
+                )
+            )
+            stack.callback(agents[-1].terminate)
+        return agents
+
+    with ExitStack() as stack:
+        yield start
+
+
+def finish(agents):
+    outputs = [agent.communicate(timeout=120)[0] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0] * len(agents), outputs
+    return "".join(outputs)
+
+
+def workers(agent):
+    return list(map(int, subprocess.check_output(["pgrep", "-P", str(agent.pid)]).split()))
+
+
+def wait_for_steps(folder, count):
+    for _ in range(6000):
+        with suppress(OSError, ValueError):
+            if len(tiny.metrics(folder)) >= count:
+                return
+        time.sleep(0.01)
+    raise TimeoutError(folder)
+
+
+def assert_same_losses(a, b, tolerance=1e-5):
+    for key in ("loss", "eval_loss", "tokens"):
+        assert tiny.losses(a, key) == pytest.approx(tiny.losses(b, key), rel=tolerance)
+    assert (
+        load_file(a / "adapter_model.safetensors").keys()
+        == load_file(b / "adapter_model.safetensors").keys()
+    )
+
+
+QLORA = {"quant": "nf4", "checkpointing": "on", "unfreeze": "input_layernorm"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "shard", "nodes"),
+    [
+        pytest.param(QLORA, False, 2, marks=pytest.mark.slow),
+        pytest.param(QLORA, True, 1, marks=pytest.mark.slow),
+        pytest.param({}, False, 1, marks=pytest.mark.slow),
+        pytest.param({}, True, 2, marks=pytest.mark.slow),
+        pytest.param({"quant": "int8", "optimizer": "adamw8bit"}, True, 1, marks=pytest.mark.slow),
+        pytest.param({"dtype": "fp16"}, False, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_give_one_processs_losses(train, launch, data, tmp_path, flags, shard, nodes):
+    if shard and torch.__version__ < "2.12":
+        pytest.skip("--shard needs torch 2.12")
+    one = train(eval_data=data, eval_fraction=None, **USUAL | flags)
+    text = finish(launch(one / "run.toml", "--output", "two", *["--shard"] * shard, nodes=nodes))
+    assert_same_losses(one, tmp_path / "two", 1e-3 if "dtype" in flags else 1e-5)
+    assert text.count("Held-out loss") == text.count("trainable of") == 1
+
+
+PROBE = """
+import sys, torch, minilora
+from examples import dora, dpo, lora_plus
+from minilora.commands import train
+real = train.train_steps
+def steps(state, objective, data, hyper, world):
+    frozen = [p for p in state.model.model.layers.parameters() if not p.requires_grad]
+    for record in real(state, objective, data, hyper, world):
+        held = sum(p.to_local().numel() for p in frozen) / sum(p.numel() for p in frozen)
+        torch.save([held, state.params], f"rank{world.rank}.pt")
+        yield record
+train.train_steps = steps
+sys.exit(minilora.main(layer=dora.DoRALinear, objective=dpo.DPO(), optimizer=lora_plus.lora_plus))
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="--shard needs torch 2.12")
+def test_sharded_ranks_with_plugins_hold_half_each_and_train_as_one(train, launch, tmp_path):
+    (tmp_path / "probe.py").write_text(PROBE)
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(9))
+    plugins = {"layer": dora.DoRALinear, "objective": dpo.DPO(), "optimizer": lora_plus.lora_plus}
+    flags = USUAL | QLORA | {"data": pairs, "eval_data": pairs, "eval_fraction": None, "lr": 2e-4}
+    one = train(plugins=plugins, **flags)
+    arguments = [one / "run.toml", "--output", "two", "--shard"]
+    text = finish(launch(*arguments, program=("probe.py", "train")))
+    assert_same_losses(one, tmp_path / "two", 1e-4)
+    assert text.count("Held-out loss") == text.count("trainable of") == 1
+    accuracies = [tiny.losses(run, "eval_reward_accuracy") for run in (one, tmp_path / "two")]
+    assert accuracies[0][-1] == accuracies[1][-1] > 0.5
+    (held, first), (_, second) = (torch.load(f"rank{n}.pt") for n in (0, 1))
+    assert held == 0.5 and all(map(torch.equal, first, second))
+
+
+def test_a_run_stopped_on_two_processes_resumes_on_one(train, launch, cli, tmp_path):
+    one = train(**USUAL | {"steps": 60, "lr": 1e-4})
+    (agent,) = launch(one / "run.toml", "--output", "two")
+    wait_for_steps(two := tmp_path / "two", 3)
+    os.kill(workers(agent)[-1], signal.SIGTERM)  # one rank's signal stops them all
+    assert "--resume" in agent.communicate(timeout=60)[0]
+    assert "Resuming after" in cli("train", output=two, resume=True).err
+    assert_same_losses(one, two)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_all_fail(train, launch, tmp_path, victim):
+    agents = launch(train() / "run.toml", "--output", "two", "--steps", "100000", nodes=2)
+    wait_for_steps(tmp_path / "two", 3)
+    os.kill(workers(agents[victim])[0], signal.SIGKILL)
+    outputs = [agent.communicate(timeout=60)[0] for agent in agents]
+    assert all(agent.returncode for agent in agents)
+    assert "Another process has stopped" in outputs[1 - victim]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shares_cover_the_step_and_are_balanced_by_tokens(seed):
+    examples, size = tiny.random_examples(random.Random(seed), seed + 1), 2 + seed % 5
+    groups = [examples[:2], *([example] for example in examples[2:])]
+    shares = World(0, size).shares(groups)
+    tokens = [sum(map(tokens_in, share)) for share in shares]
+    assert sorted(group for share in shares for group in share) == sorted(groups)
+    assert max(tokens) - min(tokens) <= max(map(tokens_in, groups))
+    assert len({len(World(rank, size, True).passes(groups, 50)) for rank in range(size)}) == 1

@@ -1,0 +1,144 @@
+"""The fast path against a plain one: transformers and PEFT, a row at a time, with full logits."""
+
+import random
+import re
+
+import pytest
+import tiny
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from minilora.core.adapt import add_lora, trainable
+from minilora.core.batch import Example, make_batch
+from minilora.core.loss import token_losses
+from minilora.data.examples import Examples
+from minilora.models.tokens import train_tokens
+from minilora.training.distributed import World
+from minilora.training.loop import train_steps
+from minilora.training.objective import Objective
+from minilora.training.optim import built_in_optimizer
+from minilora.training.schedule import Hyperparameters
+from minilora.training.state import TrainState
+
+
+def state_for(model, micro_tokens=10**6, scale=None, lr=0.0):
+    scaler = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
+    optimizer = built_in_optimizer("adamw", list(trainable(model).values()), lr, 0)
+    return TrainState(model.train(), optimizer, scaler, micro_tokens)
+
+
+def one_step(state, examples, objective=None, seed=0):
+    """A step on all of `examples`, with no log and no clipping."""
+    data = Examples()
+    for example in examples:
+        data.append(example)
+    hyper = Hyperparameters(100, len(examples), 1, 0, "constant", 0, seed, shuffle=False)
+    return next(train_steps(state, objective or Objective(), data, hyper, World()))
+
+
+def gradients(model, examples, micro_tokens, seed=0):
+    record = one_step(state_for(model, micro_tokens), examples, seed=seed)
+    grads = {name: param.grad for name, param in trainable(model).items()}
+    return torch.tensor(record["loss"]), grads
+
+
+@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "opt-post-norm", "falcon-40b", "falcon-rw"])
+@pytest.mark.parametrize("seed", tiny.first_quick(range(3)))
+def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_path, variant, seed):
+    rng = random.Random(seed)
+    examples = tiny.random_examples(rng, rng.randint(1, 6))
+    reference = tiny.peft_adapter(tmp_path, model(variant))
+    (expected_loss := tiny.their_loss(reference, examples)).backward()
+    expected = {
+        name.removeprefix("base_model.model.").removesuffix(".default.weight"): param.grad
+        for name, param in trainable(reference).items()
+    }
+    ours = tiny.ours(adapter=tmp_path)
+    for micro_tokens in (1, rng.randint(30, 150), 10**6):  # with 1, nothing is shared
+        for ours.checkpointing in (False, True):
+            loss, found = gradients(ours, examples, micro_tokens)
+            torch.testing.assert_close(loss, expected_loss.detach(), rtol=1e-5, atol=0)
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-6)
+
+
+def test_checkpointing_replays_dropout(model, tmp_path):
+    tiny.peft_adapter(tmp_path, model())
+    ours, found = tiny.ours(adapter=tmp_path, dropout=0.5), []
+    for seed, ours.checkpointing in ((0, False), (0, True), (1, True)):
+        found.append(gradients(ours, tiny.random_examples(random.Random(0), 3), 100, seed))
+    torch.testing.assert_close(found[0], found[1], rtol=0, atol=1e-6)
+    assert found[1][0] != found[2][0]
+
+
+@pytest.mark.parametrize("variant", ["opt", "mistral", "falcon-rw"])
+def test_editing_one_row_leaves_its_neighbour_alone(model, variant):
+    ours, mask = tiny.ours(model(variant)), [False] + [True] * 29
+    a, other_a, b = (Example(tiny.random_ids(30, seed), mask) for seed in range(3))
+    first, second = (token_losses(ours, make_batch([row, b])) for row in (a, other_a))
+    assert torch.equal(first[29:], second[29:]) and not torch.equal(first[:29], second[:29])
+
+
+def test_an_fp16_overflow_changes_nothing_and_lowers_the_scale(model, tmp_path):
+    tiny.peft_adapter(tmp_path, model())
+    state = state_for(tiny.ours(adapter=tmp_path, dtype="fp16"), scale=2.0**40, lr=0.1)
+    before = [param.clone() for param in state.params]
+    examples = tiny.random_examples(random.Random(0), 2)
+    record = one_step(state, examples)
+    assert record["skipped"] is True and record["grad_norm"] is None and record["loss"] > 0
+    assert all(map(torch.equal, before, state.params)) and not state.optimizer.state
+    assert state.scaler.get_scale() == 2.0**39
+    state.scaler.update(256.0)
+    assert "skipped" not in one_step(state, examples) and state.step == 2
+    moments = [t for moments in state.optimizer.state.values() for t in moments.values()]
+    assert {tensor.dtype for tensor in moments} == {torch.float32}
+
+
+class Cramped(Objective):
+    """Memory runs out in every pass that `fits` does not allow."""
+
+    def __init__(self, fits):
+        self.fits = fits
+        self.passes = 0
+
+    def loss(self, model, batch):
+        self.passes += 1
+        if not self.fits(self.passes, model, batch):
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().loss(model, batch)
+
+
+def test_a_step_that_runs_out_of_memory_is_redone_in_smaller_pieces(model, tmp_path):
+    def fits(number, model, batch):  # The first pass fits, so there are gradients to throw away.
+        return number == 1 or (len(batch.counts) == 1 and model.checkpointing)
+
+    tiny.peft_adapter(tmp_path, model())
+    examples = tiny.random_examples(random.Random(0), 6)
+    ample, tight = (state_for(tiny.ours(adapter=tmp_path), 200, lr=0.01) for _ in range(2))
+    expected = one_step(ample, examples)
+    found = one_step(tight, examples, Cramped(fits))
+    assert found | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-5)
+    assert tight.model.checkpointing and tight.micro_tokens < 200
+
+
+@pytest.mark.parametrize("flags", [{}, {"quant": "nf4"}, {"unfreeze": "mlp", "targets": "q_proj"}])
+def test_when_even_that_fails_the_advice_is_accepted(train, flags):
+    train(plugins={"objective": Cramped(lambda *_: False)}, status=1, **flags)
+    message = train.last.err.rpartition("minilora: ")[2]
+    advised = dict(re.findall(r"--(quant|optimizer|dtype) (\w+)", message))
+    assert message.startswith("Out of memory") and ("quant" in advised) == (not flags)
+    assert len(tiny.losses(train(steps=1, **flags | advised))) == 1
+
+
+@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "falcon-rw"])
+@pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
+def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model, variant, quant):
+    """Fake tensors refuse to mix devices, and have no values for the host to read."""
+    ours = tiny.ours(model(variant), quant=quant, dtype="fp16")
+    add_lora(ours, dropout=0.1)
+    train_tokens(ours, [3, 4] * (quant == "none"), torch.float32)
+    ours.to("meta").checkpointing = quant == "nf4"
+    examples = tiny.random_examples(random.Random(0), 3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        loss = token_losses(ours.train(), make_batch(examples, "meta")).sum()
+        found = torch.autograd.grad(loss, list(trainable(ours).values()))
+    assert {(grad.device.type, grad.dtype) for grad in found} == {("meta", torch.float32)}

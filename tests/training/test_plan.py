@@ -1,0 +1,163 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from tiny import LLAMA_7B as LLAMA
+
+import minilora
+from examples import dora, lora_plus
+
+
+@pytest.fixture
+def plan(cli, tmp_path):
+    """The dry run of a Llama-2-7B, of which only the config exists, on 2,048-token rows."""
+    tiny.write_tokenizer(tmp_path / "7b")
+    (tmp_path / "7b/config.json").write_text(json.dumps(LLAMA))
+    tiny.write_rows(tmp_path / "long.jsonl", [{"text": f"{n} " + "x" * 2000} for n in range(16)])
+    usual = {"model": "7b", "data": "long.jsonl", "max_length": 2048, "dry_run": True, "json": True}
+    return lambda **flags: cli("train", **usual | {"dtype": "auto"} | flags)
+
+
+def test_the_plan_counts_weights_and_state_and_writes_nothing(plan, tmp_path):
+    (dense,), (packed,) = (plan(device="h100", quant=quant).json for quant in ("none", "nf4"))
+    assert dense["weights_gib"] == pytest.approx(6_738_415_616 * 2 / 2**30, abs=0.01)
+    assert dense["optimiser_gib"] == pytest.approx(39_976_960 * 8 / 2**30, abs=0.01)
+    linear = 6_738_415_616 - (rest := 2 * 32000 * 4096 + 65 * 4096)
+    assert packed["weights_gib"] == pytest.approx((linear * 4.127 / 8 + rest * 2) / 2**30, abs=0.01)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_cpu_takes_smaller_passes_in_fp32(plan):
+    found = [plan(dtype=dtype, max_memory=200).json[0] for dtype in ("fp32", "bf16")]
+    assert [p["micro_tokens"] for p in found] == [768, 1024]
+
+
+def test_less_memory_means_smaller_passes_and_then_checkpointing(plan):
+    found = [plan(device="h100", max_memory=gib).json[0] for gib in (200, 60, 30, 18)]
+    assert [p["checkpointing"] for p in found] == [False, False, False, True]
+    assert found[0]["micro_tokens"] > found[1]["micro_tokens"] > found[2]["micro_tokens"]
+    assert all(p["peak_gib"] < gib for p, gib in zip(found, (200, 60, 30, 18), strict=True))
+    assert {p["steps"] for p in found} == {1}
+
+
+@pytest.mark.parametrize(
+    ("device", "cure"), [("v100-16gb", "--dtype fp16"), ("gtx1080", "--quant nf4")]
+)
+def test_what_does_not_fit_is_refused_with_settings_that_do(plan, device, cure):
+    result = plan(device=device, dtype="fp32", status=2)
+    words = re.search(r"With (.*) it needs", result.err)[1]
+    assert cure in words and not result.json[0]["fits"]
+    flags = dict(re.findall(r"--(\S+) (\S+)", words.replace("max-length", "max_length")))
+    assert plan(device=device, **flags).json[0]["fits"]
+
+
+HARD_CASES = [
+    {"compile": True},
+    {"unfreeze": "0.mlp", "targets": "q_proj"},
+    {"master_dtype": "bf16"},
+    {"attention": "efficient", "device": "a100", "max_memory": 12},
+    {"plugins": {"optimizer": lora_plus.lora_plus}, "rank": 256},
+]
+
+
+@pytest.mark.parametrize("flags", HARD_CASES, ids=lambda flags: min(flags))
+def test_a_remedy_never_suggests_what_would_be_refused(plan, flags):
+    flags = {"device": "v100-16gb", "dtype": "fp32", "batch_size": 1, "steps": 1} | flags
+    message = plan(status=2, **flags).err.rpartition("minilora: ")[2]
+    suggested = re.search(r"With (.*) it needs", message)
+    if suggested:
+        changes = dict(re.findall(r"--(\S+) (\S+)", suggested[1].replace("max-", "max_")))
+        assert plan(**flags | changes).json[0]["fits"]
+    else:
+        assert ("--shard" in message) == ("compile" not in flags)
+
+
+def test_a_remedy_leaves_room_for_the_answers_and_keeps_to_the_stored_quantisation(plan, tmp_path):
+    tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "x" * 1500, "completion": "y"}])
+    flags = {"device": "a100", "checkpointing": "on"}
+    needed = plan(quant="int8", **flags).json[0]["peak_gib"]
+    tiny.edit_json(tmp_path / "7b/config.json", quantization_config={"load_in_8bit": True})
+    message = plan(max_memory=0.95 * needed, status=2, **flags).err
+    assert "No setting makes it fit" in message
+
+
+def test_a_resumed_run_is_not_told_to_change_what_it_may_not(train, at_step, monkeypatch):
+    at_step(2, tiny.stop)
+    run = train(status=1, rank=512)
+    monkeypatch.setattr("minilora.training.setup.fit.resident", lambda: 0)
+    train(rank=512, max_memory=0.175, status=2)
+    assert "--optimizer adamw8bit" in train.last.err
+    train(rank=512, max_memory=0.175, status=2, output=run, resume=True)
+    assert "No setting makes it fit" in train.last.err
+
+
+def saved_for_backward(model, examples):
+    batch = minilora.make_batch(examples)
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        hidden = model.train()(batch.ids, batch.rows)
+    assert hidden.requires_grad
+    parameters = {param.untyped_storage().data_ptr() for param in model.parameters()}
+    return sum(size for pointer, size in sizes.items() if pointer not in parameters)
+
+
+@pytest.mark.parametrize(
+    ("layer", "layers"), [(None, None), (dora.DoRALinear, None), (None, [9, 10, 11]), (None, [0])]
+)
+def test_the_plan_follows_a_custom_layer_and_chosen_layers(cli, preview, tmp_path, layer, layers):
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 12}
+    base = tiny.write_model(tmp_path / "m", **sizes)
+    examples = preview([{"prompt": "x" * 700, "completion": "y"}], model=base)
+    flags = {"model": base, "data": "given.jsonl", "layers": layers, "dry_run": True, "json": True}
+    (planned,) = cli("train", plugins={"layer": layer}, **flags).json
+    adapted = tiny.ours(base)
+    minilora.add_lora(adapted, layer=layer or minilora.LoRALinear, layers=layers)
+    assert planned["trainable"] == sum(p.numel() for p in adapted.parameters() if p.requires_grad)
+    kept = saved_for_backward(adapted, examples) / 2**30
+    layers_kept = 12 - min(layers or [0])
+    in_flight = 1 + 1 / layers_kept  # The plan counts one more layer, for the one at work.
+    assert planned["activations_gib"] == pytest.approx(kept * in_flight, rel=0.12)
+
+
+def test_a_real_run_is_refused_before_it_looks_for_weights(plan):
+    assert "No setting makes it fit" in plan(dry_run=None, max_memory=1, status=2).err
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("flags", ["--dtype fp32", "--quant nf4", "--dtype fp32 --max-memory 1.7"])
+def test_the_plan_is_within_a_fifth_of_the_measured_peak(smollm2, tmp_path, flags):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(1500))))
+    command = f"-m minilora train --model {smollm2} --data text.txt --device cpu --steps 3 {flags}"
+    command += " --max-length 512 --batch-size 2"
+    options = {"env": tiny.environment(), "stderr": subprocess.STDOUT, "text": True}
+    text = subprocess.check_output([sys.executable, *command.split()], **options)
+    peak, planned = map(
+        float, re.search(r"peak memory +(\S+) GiB \(planned (\S+)\)", text).groups()
+    )
+    assert planned == pytest.approx(peak, rel=0.2)
+    assert peak <= 1.7 or "max-memory" not in flags
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ever_new_batch_shapes_do_not_grow_the_process(tmp_path):
+    folder = tiny.write_model(tmp_path / "m", hidden_size=384, intermediate_size=512)
+
+    def peak(steps):
+        command = f"-m minilora train --model {folder} --device cpu --batch-size 2 --steps {steps}"
+        options = {"env": tiny.environment(), "stderr": subprocess.STDOUT, "text": True}
+        text = subprocess.check_output([sys.executable, *command.split()], **options)
+        return float(re.search(r"peak memory +(\S+)", text)[1])
+
+    assert peak(120) < peak(15) + 0.1
