@@ -118,10 +118,11 @@ def compare_answers(results: Json) -> None:
     for name, found in results.items():
         same = sum(a == b for a, b in zip(ours[0]["texts"], found[0]["texts"], strict=True))
         ratios = [theirs["seconds"] / we["seconds"] for theirs, we in zip(found, ours, strict=True)]
+        seconds = spread([result["seconds"] for result in found], 1)
+        gib = spread([result["gib"] for result in found], 2)
         print(
-            f"{name}: {spread([result['seconds'] for result in found], 1)} s, "
-            f"{spread([result['gib'] for result in found], 2)} GiB; minilora is {spread(ratios, 2)} "
-            f"times as fast, and {same} of {len(ours[0]['texts'])} answers are the same."
+            f"{name}: {seconds} s, {gib} GiB; minilora is {spread(ratios, 2)} times as fast, "
+            f"and {same} of {len(ours[0]['texts'])} answers are the same."
         )
 
 
