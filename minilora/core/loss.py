@@ -90,9 +90,10 @@ class FrozenHeadLoss(torch.autograd.Function):
             target_log_p = log_p.gather(1, target)  # [chunk, 1]
             losses.append(-target_log_p[:, 0])
             if ctx.needs_input_grad[0]:
-                error = log_p.exp_()  # the softmax
-                error.scatter_(1, target, target_log_p.expm1())  # less 1 at the target
-                gradients.append(matmul(error.to(weight.dtype), weight.T))  # [chunk, width]
+                # In place, log_p becomes the softmax, less 1 at the target.
+                log_p.exp_().scatter_(1, target, target_log_p.expm1())
+                gradients.append(matmul(log_p.to(weight.dtype), weight.T))  # [chunk, width]
+            del log_p  # This frees the chunk before the next one is made.
         if gradients:
             ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)

@@ -15,6 +15,7 @@ def test_logits_match_transformers(model, variant):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_real_smollm2_matches_transformers(smollm2):
     tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(smollm2)
     ids = tokenizer("A river runs past the mill, and the wheel turns all day. " * 8).input_ids

@@ -2,9 +2,8 @@
 
 import hashlib
 import json
+import multiprocessing
 import shutil
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,15 +12,24 @@ import tiny
 
 from minilora.system.hub import locate
 
+# Each child is forked from one that has imported torch, which saves it seconds.
+CHILDREN = multiprocessing.get_context("forkserver")
+CHILDREN.set_forkserver_preload(["torch", "torch._dynamo"])
 COMMIT, LATER = "a" * 40, "b" * 40
 DRIVER = """
-import contextlib, io, json, sys
+import contextlib, io, json
 from minilora.cli import main
 results = []
-for arguments in json.loads(sys.argv[1]):
+for arguments in commands:
     with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.redirect_stdout(err):
         results.append([main(arguments.split()), err.getvalue()])
-print(json.dumps(results))
+with open("results.json", "w") as file:
+    json.dump(results, file)
+"""
+SETTINGS = """
+import os, sys
+assert "huggingface_hub" not in sys.modules  # It has yet to read its settings.
+os.environ.update(variables)
 """
 STOP_AT_STEP_3 = """
 import signal
@@ -87,16 +95,18 @@ def hub(model, data, tmp_path):
     for name in ("README.md", "data/train.jsonl", "data/test.jsonl"):
         server.files[f"/datasets/me/set/resolve/main/{name}"] = data.read_bytes()
     server.fetched, server.head = [], COMMIT
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
     def run(*commands, before="", **variables):
         place = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": ""}
         place |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
         place |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", before + DRIVER, json.dumps(commands)]
-        return json.loads(
-            subprocess.check_output(command, env=tiny.environment(**place | variables), timeout=100)
-        )
+        names = {"commands": commands, "variables": place | variables}
+        child = CHILDREN.Process(target=exec, args=(SETTINGS + before + DRIVER, names), daemon=True)
+        child.start()
+        child.join(timeout=100)
+        assert child.exitcode == 0
+        return json.loads((tmp_path / "results.json").read_text())
 
     server.run = run
     yield server

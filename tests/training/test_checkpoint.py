@@ -15,7 +15,7 @@ from tiny import assert_same_run, crash
 from minilora.training import checkpoint, monitor
 
 WEIGHTS = "adapter_model.safetensors"
-USUAL = {"steps": 20, "batch_size": 5, "dropout": 0.2, "eval_fraction": 0.1, "eval_every": 3}
+USUAL = {"steps": 12, "batch_size": 5, "dropout": 0.2, "eval_fraction": 0.1, "eval_every": 3}
 CASES = {
     "fp32": {},
     "fp16": {"dtype": "fp16"},

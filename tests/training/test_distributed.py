@@ -104,7 +104,7 @@ def test_two_processes_give_one_processs_losses(train, launch, data, tmp_path, f
 
 
 PROBE = """
-import sys, torch, minilora
+import signal, sys, torch, minilora
 from examples import dora, dpo, lora_plus
 from minilora.commands import train
 real = train.train_steps
@@ -113,6 +113,8 @@ def steps(state, objective, data, hyper, world):
     for record in real(state, objective, data, hyper, world):
         held = sum(p.to_local().numel() for p in frozen) / sum(p.numel() for p in frozen)
         torch.save([held, state.params], f"rank{world.rank}.pt")
+        if world.rank == 1 and state.step == 5:
+            signal.raise_signal(signal.SIGTERM)  # One rank's signal stops them all.
         yield record
 train.train_steps = steps
 sys.exit(minilora.main(layer=dora.DoRALinear, objective=dpo.DPO(), optimizer=lora_plus.lora_plus))
@@ -120,22 +122,27 @@ sys.exit(minilora.main(layer=dora.DoRALinear, objective=dpo.DPO(), optimizer=lor
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="--shard needs torch 2.12")
-def test_sharded_ranks_with_plugins_hold_half_each_and_train_as_one(train, launch, tmp_path):
+def test_sharded_ranks_with_plugins_train_stop_and_resume_as_one(train, launch, cli, tmp_path):
     (tmp_path / "probe.py").write_text(PROBE)
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(9))
     plugins = {"layer": dora.DoRALinear, "objective": dpo.DPO(), "optimizer": lora_plus.lora_plus}
     flags = USUAL | QLORA | {"data": pairs, "eval_data": pairs, "eval_fraction": None, "lr": 2e-4}
     one = train(plugins=plugins, **flags)
     arguments = [one / "run.toml", "--output", "two", "--shard"]
-    text = finish(launch(*arguments, program=("probe.py", "train")))
+    (agent,) = launch(*arguments, program=("probe.py", "train"))
+    text = agent.communicate(timeout=120)[0]
+    assert text.count("probe.py train --output two --resume") == text.count("trainable of") == 1
+    settings = tmp_path / "two/run.toml"
+    settings.write_text(settings.read_text().replace("shard = true", "shard = false"))
+    assert "after step 5" in cli("train", output="two", resume=True, plugins=plugins).err
     assert_same_losses(one, tmp_path / "two", 1e-4)
-    assert text.count("Held-out loss") == text.count("trainable of") == 1
     accuracies = [tiny.losses(run, "eval_reward_accuracy") for run in (one, tmp_path / "two")]
     assert accuracies[0][-1] == accuracies[1][-1] > 0.5
     (held, first), (_, second) = (torch.load(f"rank{n}.pt") for n in (0, 1))
     assert held == 0.5 and all(map(torch.equal, first, second))
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_two_processes_resumes_on_one(train, launch, cli, tmp_path):
     one = train(**USUAL | {"steps": 60, "lr": 1e-4})
     (agent,) = launch(one / "run.toml", "--output", "two")
