@@ -1,5 +1,4 @@
 import functools
-import gc
 import itertools
 import json
 import os
@@ -27,7 +26,6 @@ def pytest_runtest_setup(item):
 def quick():
     """A tiny run would spend half of its time on sample answers, waiting threads and the disk."""
     torch.set_num_threads(1)
-    gc.set_threshold(100_000)  # Each full collection walks all of transformers.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")  # A child must round as this process does.
         patch.setattr(report, "SAMPLE_TOKENS", 3)

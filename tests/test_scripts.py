@@ -20,14 +20,8 @@ def test_the_benchmark_really_runs_the_other_checkout(model, data, tmp_path):
     shutil.copytree(tiny.ROOT / "minilora", tmp_path / "other/minilora")
     with open(tmp_path / "other/minilora/cli.py", "a") as file:
         file.write("open('other ran', 'w').close()\n")
-    command = [
-        sys.executable,
-        tiny.ROOT / "scripts/benchmark.py",
-        "--model",
-        model(),
-        "--data",
-        data,
-    ]
+    script = tiny.ROOT / "scripts/benchmark.py"
+    command = [sys.executable, script, "--model", model(), "--data", data]
     command += ["--batch-size", "4", "--rounds", "1", "--checkout", "other", "--peers"]
     table = subprocess.check_output(command, text=True)
     assert "| minilora in other |" in table and table.count("| 0.00% |") == 2

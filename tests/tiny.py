@@ -57,6 +57,16 @@ def first_quick(cases, count=1):
     return [*cases[:count], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[count:])]
 
 
+def diagonal_quick(rows, columns):
+    """Every pair. The quick ones have each row once, and each column at least once."""
+    assert len(rows) >= len(columns)
+    return [
+        pytest.param(row, column, marks=[] if i % len(columns) == j else pytest.mark.slow)
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]
+
+
 def byte_alphabet():
     visible = [b for b in range(256) if chr(b).isprintable() and b != 32]
     hidden = [b for b in range(256) if b not in visible]

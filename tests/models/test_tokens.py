@@ -11,16 +11,15 @@ from safetensors.torch import load_file, save_file
 NEW = [f"<new{n}>" for n in range(20)]  # more than the spare rows
 
 
-def token_cases():
-    """The quick ones have each model once, and each pair of the other two settings."""
-    settings = list(itertools.product([False, True], [NEW[-2:], NEW]))
-    for row, variant in enumerate(["opt-post-norm", "llama", "falcon", "opt"]):
-        for column, setting in enumerate(settings):
-            yield pytest.param(variant, *setting, marks=[] if row == column else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("variant", "whole", "tokens"), list(token_cases()))
-def test_added_tokens_train_and_load_in_peft(model, train, cli, tmp_path, variant, whole, tokens):
+@pytest.mark.parametrize(
+    ("variant", "setting"),
+    tiny.diagonal_quick(
+        ["opt-post-norm", "llama", "falcon", "opt"],
+        list(itertools.product([False, True], [NEW[-2:], NEW])),
+    ),
+)
+def test_added_tokens_train_and_load_in_peft(model, train, cli, tmp_path, variant, setting):
+    whole, tokens = setting
     rows = [{"prompt": f"<new18> {n}", "completion": "<new19>"} for n in range(8)]
     data = tiny.write_rows(tmp_path / "new.jsonl", rows)
     table = "word_embeddings" if variant == "falcon" else "embed_tokens"

@@ -129,8 +129,10 @@ def test_when_even_that_fails_the_advice_is_accepted(train, flags):
     assert len(tiny.losses(train(steps=1, **flags | advised))) == 1
 
 
-@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "falcon-rw"])
-@pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
+@pytest.mark.parametrize(
+    ("variant", "quant"),
+    tiny.diagonal_quick([*tiny.FAMILIES, "falcon-rw"], ["none", "nf4", "int8"]),
+)
 def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model, variant, quant):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""
     ours = tiny.ours(model(variant), quant=quant, dtype="fp16")

@@ -89,9 +89,11 @@ def test_a_resumed_run_is_not_told_to_change_what_it_may_not(train, at_step, mon
     at_step(2, tiny.stop)
     run = train(status=1, rank=512)
     monkeypatch.setattr("minilora.training.setup.fit.resident", lambda: 0)
-    train(rank=512, max_memory=0.175, status=2)
-    assert "--optimizer adamw8bit" in train.last.err
-    train(rank=512, max_memory=0.175, status=2, output=run, resume=True)
+    train(rank=512, max_memory=0.01, status=2, dry_run=True, json=True)
+    nearly = 1.09 * train.last.json[0]["peak_gib"]  # The plan wants a margin of a tenth.
+    train(rank=512, max_memory=nearly, status=2)
+    assert "and fits" in train.last.err
+    train(rank=512, max_memory=nearly, status=2, output=run, resume=True)
     assert "No setting makes it fit" in train.last.err
 
 

@@ -111,7 +111,15 @@ def closed_pipe():
     return open(writer, "w", buffering=1)
 
 
-def test_a_run_whose_pipe_is_closed_finishes(train, tmp_path):
+def test_a_run_whose_pipe_is_closed_finishes(train, monkeypatch):
+    whole = train(**USUAL)
+    monkeypatch.setattr(sys, "stdout", closed_pipe())
+    monkeypatch.setattr(sys, "stderr", closed_pipe())
+    assert_same_run(whole, train(**USUAL))
+
+
+@pytest.mark.slow
+def test_a_process_whose_pipe_is_closed_exits_with_0(train, tmp_path):
     whole = train(**USUAL)
     command = [sys.executable, "-m", "minilora", "train", whole / "run.toml", "--output", "piped"]
     with closed_pipe() as pipe:
