@@ -81,6 +81,15 @@ class FrozenMatmul(torch.autograd.Function):
         return matmul(grad, ctx.dense(grad.dtype).T), None
 
 
+def log_softmax_(logits: Tensor) -> Tensor:
+    """logits.log_softmax(-1) in fp32, outside autograd. It may overwrite the logits."""
+    if not logits.is_cpu:
+        return logits.log_softmax(-1, torch.float32)
+    # A CPU finishes reading each row before it writes it, so no second fp32 tensor is needed.
+    logits = logits.float()
+    return torch.log_softmax(logits, -1, out=logits)
+
+
 def plain_normalise(x: Tensor, eps: float) -> Tensor:
     h = x.float()  # The squares could overflow in fp16.
     mean_square = h.square().mean(dim=-1, keepdim=True)

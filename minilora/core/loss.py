@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .batch import Batch
-from .kernels import matmul
+from .kernels import log_softmax_, matmul
 from .linear import Linear
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
@@ -86,7 +86,7 @@ class FrozenHeadLoss(torch.autograd.Function):
         losses = []
         gradients = []
         for chunk, target in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-            log_p = matmul(chunk, weight, bias).log_softmax(-1, torch.float32)  # [chunk, vocab]
+            log_p = log_softmax_(matmul(chunk, weight, bias))  # [chunk, vocab]
             target_log_p = log_p.gather(1, target)  # [chunk, 1]
             losses.append(-target_log_p[:, 0])
             if ctx.needs_input_grad[0]:

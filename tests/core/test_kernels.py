@@ -58,3 +58,14 @@ def test_frozen_matmul(monkeypatch, onednn, rows):
     assert_twins(
         lambda x: fast(x.T, weight.to), lambda x: F.linear(x.T, weight.double()), (24, rows)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (5, 1031), (70, 49152)])
+def test_log_softmax_in_place_gives_the_very_same_numbers(shape, dtype):
+    torch.manual_seed(0)
+    logits = (20 * torch.randn(shape)).to(dtype)
+    expected = logits.log_softmax(-1, torch.float32)
+    found = kernels.log_softmax_(logits)
+    assert torch.equal(found, expected)
+    assert (found.data_ptr() == logits.data_ptr()) == (dtype == torch.float32)
