@@ -220,9 +220,17 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
     if len(header) == 1:
         delimiter = "\0"  # There is one column, so a comma is part of the text.
     options: Json = {"strict": True}
-    if len(header) > 1 and has_space_after(text.lstrip("\n"), delimiter):
-        note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
-        options["skipinitialspace"] = True
+    table = text.lstrip("\n")
+    header_line = table.partition("\n")[0]
+    if len(header) > 1 and has_space_after(header_line, delimiter):
+        if has_space_after(table, delimiter):
+            note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
+            options["skipinitialspace"] = True
+        else:
+            note(
+                f"{name}: a space follows {delimiter!r} in the header but not in every row, so it "
+                "stays part of the cells. If that is wrong, remove those spaces."
+            )
     if delimiter == "\t" and not uses_quotes(text, len(header)):
         options["quoting"] = csv.QUOTE_NONE
     number = 0

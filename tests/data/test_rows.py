@@ -130,6 +130,14 @@ def test_cells_stay_as_written(preview, tmp_path, name, content, row):
     assert preview(tmp_path / name) == preview([row])
 
 
+@pytest.mark.parametrize("header", ["prompt, completion", "prompt,completion"])
+def test_a_space_after_only_some_commas_stays_and_doubt_is_reported(preview, tmp_path, header):
+    (tmp_path / "a.csv").write_text(f'{header}\na, b\nc,"d"\n')
+    expected = preview([{"prompt": "a", "completion": " b"}, {"prompt": "c", "completion": "d"}])
+    assert preview(tmp_path / "a.csv") == expected
+    assert ("stays part of the cells" in preview.last.err) == (" " in header)
+
+
 GOOD = '{"prompt": "a", "completion": "b"}\n'
 
 
