@@ -220,17 +220,8 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
     if len(header) == 1:
         delimiter = "\0"  # There is one column, so a comma is part of the text.
     options: Json = {"strict": True}
-    table = text.lstrip("\n")
-    header_line = table.partition("\n")[0]
-    if len(header) > 1 and has_space_after(header_line, delimiter):
-        if has_space_after(table, delimiter):
-            note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
-            options["skipinitialspace"] = True
-        else:
-            note(
-                f"{name}: a space follows {delimiter!r} in the header but not in every row, so it "
-                "stays part of the cells. If that is wrong, remove those spaces."
-            )
+    if len(header) > 1:
+        options["skipinitialspace"] = spaces_are_layout(name, text, delimiter)
     if delimiter == "\t" and not uses_quotes(text, len(header)):
         options["quoting"] = csv.QUOTE_NONE
     number = 0
@@ -255,8 +246,23 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
         raise Row(name, number + 1, line, {}).error(problem) from None
 
 
+def spaces_are_layout(name: str, text: str, delimiter: str) -> bool:
+    """In `a, b` the space may be layout or text. It is layout only if every delimiter has one."""
+    sample = text.lstrip("\n")[:100_000]
+    if has_space_after(sample, delimiter):
+        note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
+        return True
+    header_line = sample.partition("\n")[0]
+    if has_space_after(header_line, delimiter):
+        note(
+            f"{name}: a space follows {delimiter!r} in the header but not in every row, so it "
+            "stays part of the cells. If that is wrong, remove those spaces."
+        )
+    return False
+
+
 def has_space_after(text: str, delimiter: str) -> bool:
-    unquoted = re.sub(r'"[^"]*("|\Z)', '"', text[:100_000])
+    unquoted = re.sub(r'"[^"]*("|\Z)', '"', text)
     return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
 
 
