@@ -21,6 +21,7 @@ from minilora.training.plugins import check_plugins
 LOAD_OPTIONS = (
     *("model", "revision", "tokenizer", "adapter", "quant", "dtype", "attention", "device"),
     *("dropout", *TEMPLATES, "system", "chat_template", "train_on", "max_length"),
+    *("answer_after", "trust_special_tokens"),
 )
 
 

@@ -6,14 +6,16 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from minilora.commands.hints import Caller
-from minilora.errors import InputError, RunFailed, nearest
+from minilora.errors import InputError, RunFailed, did_you_mean
 from minilora.options.checks import checked
 from minilora.options.flags import COMMANDS, parse
 from minilora.system.console import ReaderGone, guarded_streams
 from minilora.system.disk import Json
+from minilora.system.messages import printable
 
 # Training has advice of its own, which depends on its settings.
 OUT_OF_MEMORY_ADVICE = {
@@ -41,12 +43,9 @@ def main(
         try:
             run(words, plugins)
             sys.stdout.flush()
-        except InputError as error:
-            print(f"minilora: {error}", file=sys.stderr)
-            return 2
-        except RunFailed as error:
-            print(f"minilora: {error}", file=sys.stderr)
-            return 1
+        except (InputError, RunFailed) as error:
+            print(printable(f"minilora: {error}"), file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
             print("\nminilora: interrupted.", file=sys.stderr)
             return 1
@@ -64,10 +63,10 @@ def run(words: list[str], plugins: Json) -> None:
         return
     command = words[0]
     if command.startswith("-") or command.endswith(".toml"):
-        raise InputError(f"A command comes first, as in `{program} train {command} ...`.")
+        raise InputError(f"A command comes first, as in `{program} train {quote(command)} ...`.")
     if command not in COMMANDS:
-        guess = nearest(command, COMMANDS)
-        raise InputError(f"{command!r} is not a command. Did you mean {guess}?")
+        guess = did_you_mean(command, COMMANDS)
+        raise InputError(f"{command!r} is not a command. {guess}Valid: {', '.join(COMMANDS)}.")
 
     given = parse(program, command, words[1:])
     caller = Caller(script_flags=flags_of_the_script(words) if plugins else None)

@@ -12,6 +12,8 @@ class RunFailed(RuntimeError):
     """Good input, but the run could not finish: exit status 1."""
 
 
-def nearest(name: str, valid: Iterable[str]) -> str:
-    """The valid name that a misspelt one most likely meant."""
-    return difflib.get_close_matches(name, list(valid), n=1, cutoff=0)[0]
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence with a space after it, for a near miss. A far one would only mislead."""
+    spellings = {option.strip("-{}").lower(): option for option in valid}
+    close = difflib.get_close_matches(name.strip("-{}").lower()[:200], spellings, n=1, cutoff=0.7)
+    return f"Did you mean {spellings[close[0]]}? " if close else ""

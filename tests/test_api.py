@@ -115,8 +115,8 @@ def test_generate_takes_messages_as_a_data_file_has_them(model, cli, tmp_path):
     (expected,) = cli("generate", model=model(), data=data, max_new_tokens=9, json=True).json
     loaded = minilora.load(model(), **FP32)
     assert loaded.generate(chat, max_new_tokens=9) == [expected["response"]]
-    whole, last_turn, bare = loaded.generate([chat, chat[3:], "Turn 3."], max_new_tokens=9)
-    assert expected["response"] == whole != last_turn == bare
+    whole, last_turn, bare = loaded.generate([chat, chat[3:], "Turn 3."], max_new_tokens=30)
+    assert whole != last_turn == bare
     for mistake in ([5], [[]], [{"prompt": "a"}], [["a"]], chat[0]):
         with pytest.raises(minilora.InputError):
             loaded.generate(mistake)

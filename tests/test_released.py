@@ -46,7 +46,9 @@ def held_out_loss(cli, tmp_path, **source):
 def test_golden_losses(cli, tmp_path, family):
     flags = {"steps": 8, "batch_size": 4, "lr": 0.01, "rank": 4, "alpha": 12}
     flags |= {"data": "rows.jsonl", "eval_fraction": 0.2, "eval_every": 2}
-    cli("train", model=f"models/{family}", output="new", **flags)
+    # Version 2 gives these tokenizers another first token, so we ask for version 1's rules.
+    (tmp_path / "old.toml").write_text(f'format_version = 1\ndata = "{flags.pop("data")}"')
+    cli("train", "old.toml", model=f"models/{family}", output="new", **flags)
     assert_curves(tmp_path / "new", GOLDEN[family])
 
 

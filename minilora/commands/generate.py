@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from minilora.data.chat import readable
+from minilora.data.conversation import Conversation, Turn
 from minilora.data.dataset import Source, each_entry
-from minilora.data.shapes import Conversation, read_prompt
-from minilora.data.tokenizer import Tokenizer
+from minilora.data.tokenizer import Tokenizer, readable
 from minilora.errors import InputError
 from minilora.loading.data import check_token, open_prompt_files
 from minilora.loading.description import Description, describe
@@ -20,7 +19,7 @@ from minilora.loading.loaded import Loaded, complete, load_model, sampling_of
 from minilora.models.sampling import Sampling, check_prompt, new_tokens
 from minilora.options.config import Config
 from minilora.system.memory import tune_allocator
-from minilora.system.messages import note
+from minilora.system.messages import note, printable
 from minilora.training.plugins import Plugins
 
 UNFINISHED = "did not end within --max-new-tokens or the model's length."
@@ -64,10 +63,13 @@ def read_prompts(description: Description, sources: list[Source]) -> Iterator[Pr
         ids = form.bare_prompt_ids(config.prompt)
         check_prompt(ids, max_positions)
         yield Prompt(config.prompt, ids)
-    for entry, shape in islice(each_entry(sources), config.max_rows):
-        content = read_prompt(entry.row, shape, form.tokenizer.escape)
-        text = content if isinstance(content, str) else readable(content.messages[-1]["content"])
+    marker = form.wording.answer_after
+    for entry, source in islice(each_entry(sources), config.max_rows):
         try:
+            content = source.reading.read_prompt(entry.row, source.shape, form.escape)
+            if isinstance(content, str) and marker and marker in content:
+                content = content.rpartition(marker)[0] + marker
+            text = content if isinstance(content, str) else readable(content.turns[-1].text)
             ids = form.prompt_ids(content)
             check_prompt(ids, max_positions)
         except InputError as error:
@@ -83,7 +85,7 @@ def answer_all(loaded: Loaded, prompts: list[Prompt], sampling: Sampling, as_jso
         if as_json:
             tqdm.write(json.dumps({"prompt": prompt.text, "response": answer.text}), sys.stdout)
         else:
-            tqdm.write(f"> {prompt.text}\n{answer.text}\n", sys.stdout)
+            tqdm.write(printable(f"> {prompt.text}\n{answer.text}\n"), sys.stdout)
         unfinished += not answer.ended
     if unfinished:
         note(f"{unfinished} of the answers {UNFINISHED}")
@@ -103,7 +105,8 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
 
     answer = ""
     for piece in text_pieces(tokens(), loaded.tokenizer):
-        print(piece, end="", flush=True)
+        # A program that reads the answer from a pipe needs it exactly.
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         answer += piece
     print(flush=True)
     if not ended:
@@ -135,14 +138,13 @@ def chat(loaded: Loaded, sampling: Sampling) -> None:
         if not line or text == "/exit":
             return
         if text == "/new":
-            conversation.messages.clear()
+            conversation.turns.clear()
         elif text:
-            conversation.messages.append(form.user_turn(text))
+            conversation.turns.append(form.user_turn(text))
             try:
                 answer = stream(loaded, form.prompt_ids(conversation), sampling)
             except InputError as error:
-                conversation.messages.pop()
+                conversation.turns.pop()
                 note(f"Not answered: {error} /new starts again.")
                 continue
-            turn = {"role": "assistant", "content": form.tokenizer.escape(answer)}
-            conversation.messages.append(turn)
+            conversation.turns.append(Turn("assistant", form.escape(answer)))

@@ -14,7 +14,7 @@ from minilora.loading.skeleton import Skeleton, fill_layers, make_skeleton, open
 from minilora.options.config import Config
 from minilora.system.device import choose_device
 from minilora.system.memory import tune_allocator
-from minilora.system.messages import chose
+from minilora.system.messages import chose, printable
 from minilora.system.precision import DTYPES
 from minilora.system.signals import interruptible
 from minilora.training.plugins import Plugins
@@ -32,7 +32,7 @@ def merge(config: Config, plugins: Plugins) -> None:
         weights = "original" if description.quant == "none" else f"dequantised {description.quant}"
         chose("merging into", f"the {weights} weights", "as the adapter records, or --quant")
         write_model(aside, skeleton.model, description, dtype, one_at_a_time(skeleton, description))
-    print(f"Merged model: {Path(config.output).expanduser()}")
+    print(printable(f"Merged model: {Path(config.output).expanduser()}"))
 
 
 def choose_dtype(description: Description) -> torch.dtype:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import sys
 from collections import Counter
 from itertools import groupby, islice
@@ -13,12 +12,12 @@ from minilora.data.tokenizer import Tokenizer
 from minilora.loading.data import open_training_files, read_split
 from minilora.loading.description import describe
 from minilora.options.config import Config
+from minilora.system.messages import printable
 from minilora.training.plugins import Plugins
 
 EXAMPLES_SHOWN = 3
 BARS = 8
 LONGEST_BAR = 40
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def preview(config: Config, plugins: Plugins) -> None:
@@ -48,7 +47,7 @@ def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
         tokens_done += len(list(stretch))
         # A piece that is decoded alone would lose its spacing, so we decode up to its end.
         end = len(tokenizer.decode(example.ids[:tokens_done]))
-        piece = CONTROL.sub(lambda found: repr(found[0])[1:-1], text[start:end])
+        piece = printable(text[start:end])
         result += opening + piece + closing if is_trained else piece
         start = end
     return result

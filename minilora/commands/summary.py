@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from minilora.commands.hints import Caller
-from minilora.data.chat import readable
+from minilora.data.tokenizer import readable
 from minilora.loading.loaded import Loaded
 from minilora.system.memory import GIB, peak_memory
-from minilora.system.messages import chose, note
+from minilora.system.messages import chose, note, printable
 from minilora.system.precision import NAMES
 from minilora.training.history import best_evaluation, curve
 from minilora.training.plan import Plan
@@ -92,8 +92,9 @@ def print_summary(
         print(json.dumps(result | {"eval_loss": losses[-1] if losses else None}))
         return
     for name, text in lines.items():
-        print(f"{name:<15}{text}")
+        print(printable(f"{name:<15}{text}"))
     to_load = ("family", "layer") if kind == "custom adapter" else ("family",)
     needed = {role: name for role, name in setup.plugins.names().items() if role in to_load}
     print("Try it:")
-    print(f"  {caller.generate(option, best_folder, prompt_to_try(setup.first_source), needed)}")
+    prompt = printable(prompt_to_try(setup.first_source, setup.description.form))
+    print(printable(f"  {caller.generate(option, best_folder, prompt, needed)}"))

@@ -23,11 +23,12 @@ from minilora.training.history import ends_in_evaluation
 from minilora.training.log import check_tracker, open_log
 from minilora.training.loop import train_steps
 from minilora.training.monitor import Monitor
+from minilora.training.new_tokens import warn_if_unlearnt
 from minilora.training.plugins import Plugins
 from minilora.training.setup.decide import Setup, set_up
 from minilora.training.setup.fit import advice, does_not_fit, find_remedy, plan_memory, take_budget
 from minilora.training.setup.outputs import begin_results
-from minilora.training.setup.start import start
+from minilora.training.setup.start import start, tokens_to_learn
 from minilora.training.state import TrainState
 
 
@@ -68,6 +69,7 @@ def plan_and_run(setup: Setup, folder: Folder | None, caller: Caller) -> Result:
             if cause:
                 raise RunFailed(cause)
             answer = sample_answer_of(setup, loaded)  # Sharded processes must all take part.
+            warn_if_unlearnt(loaded.model, setup.examples, tokens_to_learn(setup))
             if folder:
                 print_summary(setup, plan, state.step, answer, destination, caller)
     except (RuntimeError, MemoryError) as error:

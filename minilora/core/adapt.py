@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, nearest
+from ..errors import InputError, did_you_mean
 from .lora import LoRALinear, dense_weight
 from .quant import QuantLinear, quantize
 
@@ -199,5 +199,5 @@ def check_names(paths: Sequence[str], names: Iterable[str], label: str) -> None:
             valid = sorted({path.rpartition(".")[2] for path in paths})
             raise InputError(
                 f"{label} {name} matches nothing in this model. "
-                f"Did you mean {nearest(name, valid)}? Valid: {', '.join(valid)}."
+                f"{did_you_mean(name, valid)}Valid: {', '.join(valid)}."
             )

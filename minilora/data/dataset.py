@@ -1,17 +1,24 @@
 """From the files of --data to open sources of rows, each with its shape."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
+from minilora.data import dialects, version1
+from minilora.data.advice import KeepsFormat, unknown_shape, unused_label
+from minilora.data.conversation import Conversation, Escape, Events
+from minilora.data.dialects import Shape, detect
 from minilora.data.files import SAMPLE, FindResults, find_files
-from minilora.data.rows import Row, make_row, read_rows
-from minilora.data.shapes import Shape, detect, unknown_shape
-from minilora.data.templates import Templates
+from minilora.data.row import Row, listed
+from minilora.data.rows import FileRules, make_row, read_rows
+from minilora.data.shapes import read_row, start_of_text, with_lists, without_answer
+from minilora.data.splits import Want
+from minilora.data.templates import RowTemplate, Templates
 from minilora.errors import InputError
 from minilora.system.disk import Json
-from minilora.system.messages import chose
+from minilora.system.messages import chose, note
 
 
 @dataclass(frozen=True)
@@ -21,16 +28,33 @@ class Reading:
     templates: Templates
     answers: bool = True  # Rows to generate from need none.
     expand: Callable[[Json], list[Json]] | None = None  # an objective's own rows for each row
+    encoding: str | None = None
+    version_1: bool = False
+    keeps_format: KeepsFormat = list
 
-    def detect(self, columns: Iterable[str]) -> Shape | None:
+    def detect(self, columns: Json) -> Shape | None:
         return detect(columns, self.templates, self.answers)
 
+    def fits(self, names: Iterable[str]) -> int:
+        shape = self.detect(dict.fromkeys(names))
+        return len(set(shape.columns)) if shape else 0
 
-class Entry(NamedTuple):
-    """A row of a file, and the rows that it gives. Most give only themselves."""
+    def prepare(self, row: Row) -> Row:
+        old = version1.as_it_was_read(row, self.templates, self.answers) if self.version_1 else None
+        if old or any(self.templates):
+            return old or row
+        return with_lists(row)
 
-    row: Row
-    members: list[Row]
+    def read(self, row: Row, shape: Shape, escape: Escape, events: Events) -> Conversation | str:
+        old = version1.read_chat(row, shape, escape) if self.version_1 else None
+        return old or read_row(row, shape, escape, events)
+
+    def read_prompt(self, row: Row, shape: Shape, escape: Escape) -> Conversation | str:
+        """A row without its last answer, for generation."""
+        if isinstance(shape.text, RowTemplate):
+            return start_of_text(row, shape.text)
+        content = self.read(row, replace(shape, answer=None), escape, [])
+        return content if isinstance(content, str) else without_answer(content)
 
 
 @dataclass
@@ -40,33 +64,59 @@ class Source:
     reading: Reading
     shape: Shape
     first: Row
-    entries: Iterator[Entry]
+    entries: Iterator["Entry"]
+    path: Path | None = None
+
+
+class Entry(NamedTuple):
+    """A row of a file, and the rows that it gives. Most give only themselves."""
+
+    row: Row
+    members: list[Row]
+    events: Events
 
 
 def open_files(
-    paths: Sequence[str], reading: Reading, find_results: FindResults, held_out: bool = False
+    paths: Sequence[str], reading: Reading, find_results: FindResults, want: Want = Want.TRAINING
 ) -> list[Source]:
     sources = []
-    for name, path in find_files(paths, find_results, held_out).items():
-        rows = read_rows(name, path, lambda columns: reading.detect(columns) is not None)
-        source = open_rows(rows, reading)
+    rules = FileRules(reading.fits, want, reading.encoding, reading.version_1)
+    for name, path in find_files(paths, find_results, want, reading.version_1).items():
+        source = open_rows(read_rows(name, path, rules), reading)
+        source.path = path
         sources.append(source)
 
         shape = source.shape
-        reason = f"{shape.name}, from {', '.join(dict.fromkeys(shape.columns))}"
-        used = (*shape.columns, *shape.optional)
-        unused = [column for column in source.first.columns if column not in used]
+        optional = [column for column in shape.optional if column in source.first.columns]
+        reason = f"{shape.name}, from {', '.join(dict.fromkeys(shape.columns + optional))}"
         if reading.expand:
             reason += ", as the objective gives them"
+        unused = unused_columns(source.first, shape)
         if unused:
-            reason += f"; not used: {', '.join(unused)}"
+            reason += f"; not used: {', '.join(map(shown_name, unused))}"
         shown = "the bundled, model-written sample" if path == SAMPLE else name
-        chose("held-out data" if held_out else "data", shown, reason)
+        chose("data" if want is Want.TRAINING else "held-out data", shown, reason)
+        if shape.text == "text" and reading.answers:
+            warning = unused_label(source.first, reading.keeps_format)
+            if warning:
+                note(warning)
     return sources
 
 
+def shown_name(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def unused_columns(row: Row, shape: Shape) -> list[str]:
+    used = {*shape.columns, *shape.optional, *dialects.WEIGHTS}
+    if not shape.text:
+        verdicts = [name for name in dialects.VERDICTS if name in row.columns]
+        used |= {name for name in verdicts if str(row.columns[name]).lower() in ("true", "false")}
+    return [name for name in row.columns if name not in used]
+
+
 def open_rows(rows: Iterator[Row], reading: Reading) -> Source:
-    entries = (Entry(row, expanded(row, reading)) for row in rows)
+    entries = (Entry(row, members_of(row, reading), []) for row in rows)
     read = []
     for entry in entries:
         read.append(entry)
@@ -77,18 +127,24 @@ def open_rows(rows: Iterator[Row], reading: Reading) -> Source:
     first = read[-1].members[0]
     shape = reading.detect(first.columns)
     if shape is None:
-        raise unknown_shape(first, reading.templates)
+        raise unknown_shape(first, reading.templates, reading.keeps_format)
     return Source(reading, shape, first, chain(read, entries))
 
 
-def expanded(row: Row, reading: Reading) -> list[Row]:
-    if reading.expand is None:
-        return [row]
+def members_of(row: Row, reading: Reading) -> list[Row]:
+    members = expanded(row, reading.expand) if reading.expand else [row]
     try:
-        given = reading.expand(row.columns)
+        return [reading.prepare(member) for member in members]
+    except InputError as error:
+        raise row.error(str(error)) from None
+
+
+def expanded(row: Row, expand: Callable[[Json], list[Json]]) -> list[Row]:
+    try:
+        given = expand(row.columns)
     except KeyError as error:
         raise row.error(
-            f"the objective needs the column {error}, and the columns are {list(row.columns)}. "
+            f"the objective needs the column {error}, and the columns are {listed(row.columns)}. "
             "Add it, or rename one."
         ) from None
     except InputError as error:
@@ -98,26 +154,32 @@ def expanded(row: Row, reading: Reading) -> list[Row]:
     return [make_row(row.file, row.number, row.line, value) for value in given]
 
 
-def each_entry(sources: list[Source]) -> Iterator[tuple[Entry, Shape]]:
+def each_entry(sources: list[Source]) -> Iterator[tuple[Entry, Source]]:
     for source in sources:
-        seen = set(source.first.columns)
+        first_columns = source.first.columns.keys()
+        seen = set(first_columns)
         for entry in source.entries:
             for row in entry.members:
-                if row.columns.keys() != source.first.columns.keys():
-                    check_same_shape(row, source)
-                    seen |= row.columns.keys()
-            yield entry, source.shape
+                if row.columns.keys() == first_columns:
+                    continue
+                check_same_shape(row, source)
+                seen |= row.columns.keys()
+                for name in unused_columns(row, source.shape):
+                    if name not in first_columns:
+                        entry.events.append(f"with the column {name[:80]!r}, which is not used")
+            yield entry, source
         # A column that no row has is a misspelling, not an optional field.
-        if source.reading.answers and not seen.issuperset(source.shape.columns):
-            raise unknown_shape(source.first, source.reading.templates)
+        reading = source.reading
+        if reading.answers and not seen.issuperset(source.shape.columns):
+            raise unknown_shape(source.first, reading.templates, reading.keeps_format)
 
 
 def check_same_shape(row: Row, source: Source) -> None:
     """Rows may differ in their optional columns, but not in the prompt's and the answer's."""
     shape = source.reading.detect(row.columns)
-    needed = 2 if source.reading.answers else 1
+    needed = 2 if source.reading.answers and not source.shape.chat else 1
     if shape is None or shape.columns[:needed] != source.shape.columns[:needed]:
         raise row.error(
-            f"its columns are {list(row.columns)}, but the first row's are "
-            f"{list(source.first.columns)}. Give all rows of a file one shape."
+            f"its columns are {listed(row.columns)}, but the first row's are "
+            f"{listed(source.first.columns)}. Give all rows of a file one shape."
         )

@@ -4,13 +4,55 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from minilora.core.batch import Example
-from minilora.data.chat import Format, Pieces
+from minilora.data.answers import Pieces
+from minilora.data.chat import Format
 from minilora.data.tokenizer import Tokenizer
 
 STRETCH = 2**18  # how many characters of a long text are encoded at once
+AT_ONCE = 2**19  # and about how many of several texts
+LONGEST_LINE = 2**20
+USUAL_TOKEN = 6  # A token seldom has more characters than this, on average.
+MARGIN = 64  # tokens. A cut changes only the last few before it.
 
 
-def encode_marked(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
+def overflow(text: str, tokenizer: Tokenizer, max_length: int) -> int | None:
+    """A count of characters that holds more than `max_length` tokens, if `text` is far longer."""
+    length = USUAL_TOKEN * (max_length + MARGIN)
+    while length < len(text):
+        if len(tokenizer.encode(text[:length])) > max_length + MARGIN:
+            return length
+        length *= 2
+    return None
+
+
+def clip(pieces: Pieces, tokenizer: Tokenizer, max_length: int) -> Pieces:
+    """`pieces`, without most of what lies past their first `max_length` tokens."""
+    room = overflow("".join(pieces), tokenizer, max_length)
+    if room is None:
+        return pieces
+    kept = []
+    for piece in pieces:
+        kept.append(piece[:room])
+        room -= len(piece)
+        if room <= 0:
+            break
+    return kept if len(kept) % 2 else [*kept, ""]
+
+
+def encode_marked(texts: list[Pieces], tokenizer: Tokenizer) -> Iterator[Example]:
+    batch = []
+    size = 0
+    for pieces in texts:
+        batch.append(pieces)
+        size += sum(map(len, pieces))
+        if size > AT_ONCE:
+            yield from encode_batch(batch, tokenizer)
+            batch = []
+            size = 0
+    yield from encode_batch(batch, tokenizer)
+
+
+def encode_batch(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
     """Each prompt is encoded as generation will encode it, and each answer as what follows it."""
     stretches = [stretch for pieces in texts for stretch in stretches_of(pieces, tokenizer)]
     encoded = iter(tokenizer.encode_all(stretches))
@@ -58,10 +100,8 @@ def encode_plain(texts: list[str], form: Format) -> list[list[int]]:
     tokenizer = form.tokenizer
     stretches = []
     for text in texts:
-        body = form.without_end(text)
-        own_end = tokenizer.spelling.match(text, len(body))
-        body = form.one_bos(tokenizer.bos + body).removeprefix(tokenizer.bos)
-        stretches.append(cut_at_lines(body + (own_end[0] if own_end else form.eos)))
+        body = form.one_bos(tokenizer.bos + form.with_end(text)).removeprefix(tokenizer.bos)
+        stretches.append(cut_into_stretches(body))
     results = tokenizer.encode_all([first for first, *_ in stretches])
     for ids, (_, *rest) in zip(results, stretches, strict=True):
         for stretch in rest:
@@ -69,11 +109,20 @@ def encode_plain(texts: list[str], form: Format) -> list[list[int]]:
     return results
 
 
-def cut_at_lines(text: str) -> list[str]:
-    """The tokenizer takes many times a text's size in memory, so a long one goes in stretches."""
+def cut_into_stretches(text: str) -> list[str]:
+    """The tokenizer takes many times a text's size in memory, so a long one goes in stretches.
+
+    Each ends before a new line, or else before a space, where no token would go on.
+    """
     stretches = []
     start = 0
-    while (end := text.find("\n", start + STRETCH)) > 0:
+    while len(text) - start > STRETCH:
+        latest = start + STRETCH + LONGEST_LINE
+        end = text.find("\n", start + STRETCH, latest)
+        if end < 0 and latest >= len(text):
+            break
+        if end < 0:
+            end = max(text.rfind(" ", start + STRETCH, latest), 0) or latest
         stretches.append(text[start:end])
         start = end
     return [*stretches, text[start:]]

@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from minilora.core.batch import Example
+from minilora.data.conversation import Shared
 
 # Examples that stay together in every step and pass, such as DPO's two answers. Most are one alone.
 Group = list[Example]
@@ -22,11 +23,20 @@ class Examples:
         self.bounds = array("q", [0])  # Example n has the tokens from bounds[n] to bounds[n + 1].
         self.group_bounds = array("q", [0])  # These divide the examples in the same way.
         self.prompt_lengths = array("i")  # the tokens before the first answer; 0 for plain text
-        # These two find repeats without comparing tokens.
+        # These find repeats without comparing tokens.
         self.digests = array("Q")
         self.prompt_digests = array("Q")
+        self.last_prompt_digests = array("Q")  # For a chat, this is all before its last answer.
+        self.shared: Shared | None = None  # It is None if there was no chat among the rows.
 
-    def append(self, example: Example, prompt_length: int = 0, starts_group: bool = True) -> None:
+    def append(
+        self,
+        example: Example,
+        prompt_length: int = 0,
+        starts_group: bool = True,
+        prompts: Sequence[int] = (),
+    ) -> None:
+        """`prompts` are hashes of its row's prompts. With none, its own tokens stand for them."""
         self.ids.extend(example.ids)
         self.trained.extend(example.trained)
         self.bounds.append(len(self.ids))
@@ -35,7 +45,9 @@ class Examples:
         self.group_bounds.append(len(self))
         self.prompt_lengths.append(prompt_length)
         self.digests.append(digest(example.ids))
-        self.prompt_digests.append(digest(example.ids[:prompt_length] or example.ids))
+        prompts = prompts or [digest(example.ids[:prompt_length] or example.ids)]
+        self.prompt_digests.append(prompts[0] % 2**64)
+        self.last_prompt_digests.append(prompts[-1] % 2**64)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -68,7 +80,8 @@ class Examples:
         for group in groups:
             members = self.members(group)
             for index in members:
-                chosen.append(self[index], self.prompt_lengths[index], index == members[0])
+                prompts = [self.prompt_digests[index], self.last_prompt_digests[index]]
+                chosen.append(self[index], self.prompt_lengths[index], index == members[0], prompts)
         return chosen
 
     def fingerprint(self) -> str:

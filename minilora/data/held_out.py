@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 
 from minilora.data.examples import Examples
 from minilora.system.messages import chose
@@ -16,10 +17,23 @@ def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Exa
         wanted = min(count // 20, MOST_BY_DEFAULT)
     else:
         wanted = max(round(fraction * count), int(fraction > 0))
+    held = draw(examples, examples.prompt_digests, wanted, seed)
+    if len(held) < wanted / 2 and examples.last_prompt_digests != examples.prompt_digests:
+        # Most chats open with the same exchange, so they are told apart by how they go on.
+        held = max(held, draw(examples, examples.last_prompt_digests, wanted, seed), key=len)
+    if not held:
+        return examples, Examples()
+    rest = [group for group in range(count) if group not in held]
+    return examples.subset(rest), examples.subset(sorted(held))
+
+
+def draw(examples: Examples, prompts: Sequence[int], wanted: int, seed: int) -> set[int]:
+    """About `wanted` groups: all those of some prompts."""
+    count = examples.group_count
     by_prompt = defaultdict(list)
     for group in range(count):
         first = examples.members(group)[0]
-        by_prompt[examples.prompt_digests[first]].append(group)
+        by_prompt[prompts[first]].append(group)
     candidates = list(by_prompt.values())
     random.Random(seed).shuffle(candidates)
 
@@ -30,10 +44,7 @@ def hold_out(examples: Examples, fraction: float | None, seed: int) -> tuple[Exa
     smallest = min(candidates, key=len)
     if wanted and not held and len(smallest) <= min(MOST_BY_DEFAULT, count / 4):
         held.update(smallest)
-    if not held:
-        return examples, Examples()
-    rest = [group for group in range(count) if group not in held]
-    return examples.subset(rest), examples.subset(sorted(held))
+    return held
 
 
 def choose_held_out(

@@ -1,27 +1,21 @@
 """The {column} templates of --prompt-template, --response-template and --text-template."""
 
-import json
 import re
 from collections.abc import Callable
 from string import Formatter
 from typing import Any, NamedTuple
 
-from minilora.data.rows import Number, Row, column
+from minilora.data.row import Row, column, listed
+from minilora.data.values import as_text
 from minilora.errors import InputError
 
 ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 FIELD = re.compile(r'[^\[\]"]+(\[[^\[\]]+\])*')  # a column, and any number of [keys]
 
 
-def as_text(value: Any) -> str:
-    """A cell as text. Null, missing and a data frame's NaN are all empty."""
-    if value is None or value != value:
-        return ""
-    if isinstance(value, Number):
-        return value.text
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+def unescape(text: str) -> str:
+    """A shell makes it hard to type a new line or a tab, so flags take \\n and \\t."""
+    return re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], text)
 
 
 class Segment(NamedTuple):
@@ -34,9 +28,8 @@ class RowTemplate:
 
     def __init__(self, text: str, option: str) -> None:
         self.segments: list[Segment] = []
-        text = re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], text)
         try:
-            for literal, field, spec, conversion in Formatter().parse(text):
+            for literal, field, spec, conversion in Formatter().parse(unescape(text)):
                 if field is not None and (spec or conversion or not FIELD.fullmatch(field)):
                     raise ValueError(f"{{{field}...}} is not a column")
                 self.segments.append(Segment(literal, re.findall(r"[^\[\]]+", field or "")))
@@ -86,12 +79,12 @@ def parse_templates(prompt: str | None, response: str | None, text: str | None) 
 def look_up(row: Row, keys: list[str]) -> Any:
     value = row.columns.get(column(keys[0]))
     for key in keys[1:]:
-        if isinstance(value, list) and re.fullmatch(r"-?\d+", key):
+        if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):
             in_range = -len(value) <= int(key) < len(value)
             value = value[int(key)] if in_range else None
         elif isinstance(value, dict) and (key in value or row.number > 1):
             value = value.get(key)
         elif value is not None:  # In the first row, an absent key is more likely a misspelling.
-            found = f"the keys {list(value)}" if isinstance(value, dict) else as_text(value)[:40]
-            raise row.error(f"{keys[0]} has no [{key}]: it holds {found}. Fix the template.")
+            found = f"the keys {listed(value)}" if isinstance(value, dict) else as_text(value)[:40]
+            raise InputError(f"{keys[0]} has no [{key}]: it holds {found}. Fix the template.")
     return value

@@ -6,7 +6,8 @@ read what 1.x writes.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,34 @@ from minilora.system.hub import Repo
 BREAK = "\ufdd0\ufdd1"
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 NEVER = "(?!)"  # a regex that matches nothing
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+ORIGINAL_TEMPLATE = "original_chat_template"  # a key of tokenizer_config.json
+
+
+def broken(spelling: str) -> str:
+    return spelling[0] + BREAK + spelling[1:]
+
+
+def readable(text: str) -> str:
+    return text.replace(BREAK, "")
 
 
 class Tokenizer:
-    def __init__(self, spec: Json, roles: dict[str, str], chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        spec: Json,
+        roles: dict[str, str],
+        chat_template: str | None = None,
+        original_template: str | None = None,
+    ) -> None:
         self.spec = spec  # what tokenizer.json holds
         self.roles = roles
         self.chat_template = chat_template
+        # A model that we trained on plain text keeps its base's template here, for later chats.
+        self.original_template = original_template
         # Truncation and padding left in the file by whoever saved it would be obeyed silently.
         spec["truncation"] = spec["padding"] = None
         for token in spec["added_tokens"]:
@@ -38,6 +60,7 @@ class Tokenizer:
         self.size: int = max(self.vocab.values()) + 1
 
         added = spec["added_tokens"]
+        self.added = tuple(token["content"] for token in added)
         self.special = {token["content"]: token["id"] for token in added if token["special"]}
         longest_first = sorted(self.special, key=len, reverse=True)
         self.spelling = re.compile("|".join(map(re.escape, longest_first)) or NEVER)
@@ -53,6 +76,9 @@ class Tokenizer:
         first = self.core.encode("a").ids[:1]
         if first != self.encode("a")[:1]:
             self.bos = self.decode(first)
+        # Mistral's kind puts a space before a text's first word, but not if BOS stands before it.
+        alone = self.encode(self.bos) + self.encode("a")
+        self.needs_space = self.encode(self.bos + "a") != alone == self.encode(self.bos + " a")
 
     @property
     def vocab(self) -> dict[str, int]:
@@ -85,7 +111,7 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         """`text`, such that no special token comes of it."""
-        return self.spelling.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)
+        return self.spelling.sub(lambda found: broken(found[0]), text)
 
     def extended(self, tokens: Iterable[str], special: Iterable[str]) -> "Tokenizer":
         added = {token["content"]: dict(token) for token in self.spec["added_tokens"]}
@@ -101,9 +127,17 @@ class Tokenizer:
             if text.lower() in ("[pad]", "<pad>", "<|pad|>"):
                 roles["pad_token"] = text
         spec = self.spec | {"added_tokens": list(added.values())}
-        return Tokenizer(spec, roles, self.chat_template)
+        return Tokenizer(spec, roles, self.chat_template, self.original_template)
 
-    def save(self, folder: Path, chat_template: str | None) -> None:
+    def with_ordinary(self, tokens: Collection[str]) -> "Tokenizer":
+        """These stay single tokens, but are no longer special, so a turn may say them."""
+        added = [dict(token) for token in self.spec["added_tokens"]]
+        for token in added:
+            token["special"] &= token["content"] not in tokens
+        spec = self.spec | {"added_tokens": added}
+        return Tokenizer(spec, self.roles, self.chat_template, self.original_template)
+
+    def save(self, folder: Path, chat_template: str | None, original: str | None = None) -> None:
         write_text(folder / "tokenizer.json", json.dumps(self.spec, ensure_ascii=False))
         # This class takes tokenizer.json as it is; a family's own would rebuild parts of it.
         settings = {
@@ -112,6 +146,8 @@ class Tokenizer:
         }
         if chat_template:
             settings["chat_template"] = chat_template
+        if original:
+            settings[ORIGINAL_TEMPLATE] = original
         write_json(folder / "tokenizer_config.json", self.roles | settings)
 
 
@@ -167,23 +203,37 @@ def has_tokenizer(repo: Repo) -> bool:
 
 
 def own_chat_template(repo: Repo, settings: Json) -> str | None:
-    file = repo.find("chat_template.jinja")
-    if file:
-        return read_text(file)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
+    stored = settings.get("chat_template")
+    named = {"default": stored}
+    if isinstance(stored, list):
+        named = {entry["name"]: entry["template"] for entry in stored}
+    for name, path in TEMPLATE_FILES.items():
+        file = repo.find(path)
+        if not file:
+            break
+        named[name] = read_text(file)
+    default = named.get("default")
+    for_tools = named.get("tool_use")
+    if not all(isinstance(source, str | None) for source in (default, for_tools)):
+        raise TypeError("chat_template is not text")
+    if not (default and for_tools):
+        return default or for_tools
+    # Some models have a second template, for chats with tools. Jinja drops a file's last new line.
+    sources = [source.removesuffix("\n") for source in (for_tools, default)]
+    return "{% if tools %}\n" + sources[0] + "{% else %}\n" + sources[1] + "{% endif %}"
 
 
 def load_tokenizer(repo: Repo) -> Tokenizer:
     if not has_tokenizer(repo):
         if repo.find("tokenizer.model"):
+            convert = (
+                "import sys, transformers; "
+                'transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained("converted")'
+            )
             raise InputError(
                 f"{repo.name} has only a SentencePiece tokenizer.model. Convert it once:\n"
                 "  pip install transformers sentencepiece protobuf\n"
-                '  python -c "from transformers import AutoTokenizer as T; '
-                f"T.from_pretrained({repo.name!r}).save_pretrained('converted')\"\n"
+                f"  {shlex.join(['python', '-c', convert, repo.name])}\n"
                 "and then add --tokenizer converted."
             )
         if not repo.local:
@@ -207,7 +257,8 @@ def load_tokenizer(repo: Repo) -> Tokenizer:
         for text in sorted(set(roles.values()) - listed):
             if text in spec["model"]["vocab"]:
                 spec["added_tokens"].append(added_token(text, spec["model"]["vocab"][text], True))
-        return Tokenizer(spec, roles, own_chat_template(repo, settings))
+        original = str(settings.get(ORIGINAL_TEMPLATE) or "")
+        return Tokenizer(spec, roles, own_chat_template(repo, settings), original)
     except InputError:
         raise
     except Exception as error:  # tokenizers raises plain Exception

@@ -10,7 +10,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minilora.core.lora import LoRALinear
+from minilora.data.built_in import NO_CHAT_FORMAT
 from minilora.data.chat import Format
+from minilora.data.portable import portable_template
 from minilora.errors import InputError, RunFailed
 from minilora.models.decoder import Decoder, evaluating, unwrapped
 from minilora.system.disk import Json, replacing, write_json, write_text
@@ -40,8 +42,11 @@ def write_settings(
     write_json(folder / "config.json", config | stops)
     generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
     write_json(folder / "generation_config.json", generation | stops)
-    template = form.portable_template()
-    form.tokenizer.save(folder, template)
+    template = portable_template(form)
+    tokenizer = form.tokenizer
+    original = tokenizer.original_template or tokenizer.chat_template
+    has_no_format = template.endswith(NO_CHAT_FORMAT) and original != template
+    tokenizer.save(folder, template, original if has_no_format else None)
     write_text(folder / "chat_template.jinja", template)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from minilora.formats.run_folder.names import RECORD
-from minilora.formats.version import FORMAT_VERSION, check_version
+from minilora.formats.version import check_version
 from minilora.system.disk import Json, read_json, reading, write_json
 from minilora.system.messages import note
 
@@ -15,11 +15,12 @@ MAY_SET = (
     *("model", "revision", "tokenizer", "quant", "dtype", "attention"),
     *("system", "chat_template", "train_on", "max_length"),
     *("prompt_template", "response_template", "text_template"),
+    *("answer_after", "trust_special_tokens"),
 )
 
 
-def write_record(folder: Path, settings: Json, facts: Json) -> None:
-    write_json(folder / RECORD, {"format_version": FORMAT_VERSION, "settings": settings, **facts})
+def write_record(folder: Path, version: int, settings: Json, facts: Json) -> None:
+    write_json(folder / RECORD, {"format_version": version, "settings": settings, **facts})
 
 
 def read_record(adapter: str | None) -> Json:
@@ -32,9 +33,16 @@ def read_record(adapter: str | None) -> Json:
     with reading(path, "Restore or fetch it again."):
         record["settings"] = dict(record.get("settings", {}))
         record["plugins"] = dict(record.get("plugins", {}))
+        record["shared"] = checked_shared(**record.get("shared", {}))
         if record.get("date"):
             datetime.fromisoformat(record["date"])
     return record
+
+
+def checked_shared(system: str = "", tools: list | None = None, thinking: bool = False) -> Json:
+    if not (isinstance(system, str) and isinstance(tools, list | None)):
+        raise TypeError("`shared` must hold a text as `system`, and a list as `tools`")
+    return {"system": system, "tools": tools, "thinking": bool(thinking)}
 
 
 def recorded_settings(record: Json, folder: Path) -> Json:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from minilora.errors import InputError
 
-FORMAT_VERSION = 1  # A checkpoint and a list of files count their own versions.
+FORMAT_VERSION = 2  # A checkpoint and a list of files count their own versions.
 
 
 def check_version(version: object, path: Path, newest: int = FORMAT_VERSION) -> None:

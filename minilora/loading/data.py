@@ -1,18 +1,25 @@
 """The options about data, turned into open files and examples."""
 
+import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from minilora.data.content import Limits
 from minilora.data.dataset import Reading, Source, open_files
+from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.data.held_out import choose_held_out
-from minilora.data.shapes import Shape
+from minilora.data.splits import Want
 from minilora.data.tokenise import read_examples
+from minilora.data.tokenizer import load_tokenizer
 from minilora.errors import InputError
 from minilora.formats.run_folder.listing import results_among
-from minilora.loading.description import Description, row_templates
+from minilora.loading.description import Description
+from minilora.loading.format import row_templates
 from minilora.options.config import Config
 from minilora.system.disk import Json
+from minilora.system.hub import Repo
 from minilora.system.messages import note
 
 Expand = Callable[[Json], list[Json]] | None
@@ -33,31 +40,66 @@ class Split(NamedTuple):
     held_out: Examples
 
 
+def reading_of(config: Config, expand: Expand = None, answers: bool = True) -> Reading:
+    return Reading(
+        templates=row_templates(config),
+        answers=answers,
+        expand=expand,
+        encoding=config.encoding,
+        version_1=config.format_version == 1,
+        keeps_format=partial(flags_that_keep_the_format, config),
+    )
+
+
+def flags_that_keep_the_format(config: Config) -> list[str]:
+    """A {column} template is the whole text, unless a chat template is asked for as well."""
+    if config.chat_template == "none":
+        return []
+    if config.chat_template:
+        return ["--chat-template", config.chat_template]
+    repo = Repo(config.tokenizer) if config.tokenizer else Repo(str(config.model), config.revision)
+    return ["--chat-template", "model"] if load_tokenizer(repo).chat_template else []
+
+
 def open_training_files(config: Config, expand: Expand) -> TrainingFiles:
-    reading = Reading(row_templates(config), expand=expand)
+    reading = reading_of(config, expand)
     data = open_files(config.data, reading, results_among)
     if config.eval_data and config.eval_fraction is not None:
         unused = "--eval-data" if config.eval_fraction == 0 else "--eval-fraction"
         note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
     if not config.eval_data or config.eval_fraction == 0:
         return TrainingFiles(data, [])
-    return TrainingFiles(data, open_files(config.eval_data, reading, results_among, held_out=True))
+    want = Want.TO_SCORE if reading.version_1 else Want.HELD_OUT
+    eval_data = open_files(config.eval_data, reading, results_among, want)
+    if want is Want.HELD_OUT:
+        check_held_out(config, data, eval_data)
+    return TrainingFiles(data, eval_data)
+
+
+def check_held_out(config: Config, data: list[Source], eval_data: list[Source]) -> None:
+    """A folder with no held-out split would give its training files again."""
+    trained_on = {source.path for source in data}
+    for source in eval_data:
+        if source.path in trained_on and source.first.file not in config.eval_data:
+            raise InputError(
+                f"--eval-data has no held-out split: {source.first.file} is also trained on. Drop "
+                "--eval-data, so that a share of --data is held out, or name a held-out file."
+            )
 
 
 def open_evaluation_files(config: Config, expand: Expand) -> list[Source]:
-    reading = Reading(row_templates(config), expand=expand)
-    return open_files(config.data, reading, results_among, held_out=True)
+    return open_files(config.data, reading_of(config, expand), results_among, Want.TO_SCORE)
 
 
 def open_prompt_files(config: Config) -> list[Source]:
-    return open_files(config.data, Reading(row_templates(config), answers=False), results_among)
+    return open_files(config.data, reading_of(config, answers=False), results_among)
 
 
 def examples_from(
     sources: list[Source], description: Description, max_rows: int | None = None
 ) -> Examples:
-    train_on = description.config.train_on
-    examples = read_examples(sources, description.form, description.max_length, train_on, max_rows)
+    limits = Limits(description.max_length, description.config.train_on)
+    examples = read_examples(sources, description.form, limits, max_rows)
     if description.tokenizer.size > description.vocab:
         check_token(max(examples.ids), description)
     return examples
@@ -76,5 +118,5 @@ def check_token(number: int, description: Description) -> None:
         text = description.tokenizer.decode([number])
         raise InputError(
             f"The token {text!r} has id {number}, but the model has {description.vocab} rows. "
-            f"Remove it from the text, or train a row for it with --add-tokens {text!r}."
+            f"Remove it from the text, or train a row for it with --add-tokens {shlex.quote(text)}"
         )

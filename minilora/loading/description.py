@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime
 
-from minilora.data.chat import Format, choose_template
-from minilora.data.shapes import Shape
-from minilora.data.templates import Templates, parse_templates
+from minilora.data.chat import Format
+from minilora.data.dialects import Shape
 from minilora.data.tokenizer import Tokenizer
 from minilora.errors import InputError
 from minilora.formats.record import plugin_name, read_record
+from minilora.loading.format import choose_format
 from minilora.loading.vocabulary import choose_tokenizer
 from minilora.models import load
 from minilora.models.decoder import Decoder
@@ -17,7 +16,7 @@ from minilora.models.load import FAMILIES, Family
 from minilora.options.config import Config
 from minilora.system.disk import Json
 from minilora.system.hub import Repo
-from minilora.system.messages import chose, note
+from minilora.system.messages import chose
 
 DEFAULT_MAX_LENGTH = 1024
 
@@ -90,19 +89,8 @@ def describe(
         )
 
     tokenizer, new_ids, brings_tokenizer = choose_tokenizer(config, repo, record, stored.vocab)
-    templates = row_templates(config)
-    source, reason = choose_template(
-        config.chat_template,
-        tokenizer,
-        list(shapes),
-        has_row_templates=any(templates),
-        has_system=bool(config.system),
-        has_adapter=bool(config.adapter),
-        chatting=chatting,
-    )
-    note(f"{'format':<14}{reason}")
     stops = [token for token in load.stop_ids(repo, architecture) if token < tokenizer.size]
-    day = datetime.fromisoformat(today or record.get("date") or date.today().isoformat())
+    form = choose_format(config, record, tokenizer, list(shapes), stops, chatting, today)
     return Description(
         config=replace(config, **decided),
         repo=repo,
@@ -111,14 +99,10 @@ def describe(
         stored=stored,
         stored_quant=stored_quant,
         record=record,
-        form=Format(tokenizer, source, templates, config.system, stops, day),
+        form=form,
         new_ids=new_ids,
         brings_tokenizer=brings_tokenizer,
     )
-
-
-def row_templates(config: Config) -> Templates:
-    return parse_templates(config.prompt_template, config.response_template, config.text_template)
 
 
 def check_family(config: Config, record: Json, family: Family | None) -> None:

@@ -9,13 +9,13 @@ import torch
 
 from minilora.core.batch import Example
 from minilora.core.lora import LoRALinear
-from minilora.data.dataset import Reading, open_rows
+from minilora.data.dataset import open_rows
+from minilora.data.dialects import Shape
 from minilora.data.rows import make_row, numbered
-from minilora.data.shapes import Shape, read_prompt
 from minilora.data.tokenizer import Tokenizer
 from minilora.errors import InputError
 from minilora.formats.run_folder.claim import replacing_result, weight_names
-from minilora.loading.data import check_token, examples_from
+from minilora.loading.data import check_token, examples_from, reading_of
 from minilora.loading.description import Description
 from minilora.loading.saving import output_request, write_adapter, write_model
 from minilora.loading.skeleton import fill_layers, make_skeleton, open_base, set_compute
@@ -53,7 +53,7 @@ class Loaded:
     def encode(self, rows: Iterable[Json]) -> list[Example]:
         """Rows of any shape that a data file may have. What is cut or skipped is reported."""
         found = ((None, row) for row in rows)
-        source = open_rows(numbered("rows", found), Reading(self.description.form.templates))
+        source = open_rows(numbered("rows", found), reading_of(self.description.config))
         return list(examples_from([source], self.description))
 
     def generate(self, prompts: Sequence[Any], **options: Any) -> list[str]:
@@ -112,7 +112,11 @@ def prompt_ids(description: Description, prompt: Any, number: int) -> list[int]:
         ids = form.bare_prompt_ids(prompt)
     elif isinstance(prompt, list | tuple):
         row = make_row("prompts", number, None, {"messages": list(prompt)})
-        ids = form.prompt_ids(read_prompt(row, Shape(chat="messages"), form.tokenizer.escape))
+        reading = reading_of(description.config, answers=False)
+        try:
+            ids = form.prompt_ids(reading.read_prompt(row, Shape(chat="messages"), form.escape))
+        except InputError as error:
+            raise row.error(str(error)) from None
     else:
         raise InputError(
             f"generate: prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "

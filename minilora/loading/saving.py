@@ -1,12 +1,14 @@
 """A model goes back into files, with all that it takes to use it as it was trained."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from minilora.core.adapt import lora_layers
+from minilora.data.conversation import Shared
 from minilora.formats import merged
 from minilora.formats.peft.save import joins_start, save_adapter
 from minilora.formats.record import write_record
@@ -39,22 +41,30 @@ def write_adapter(
 ) -> None:
     repo = description.repo
     save_adapter(model, folder, repo.name, repo.revision, replaced)
-    settings = {name: getattr(description.config, name) for name in ("quant", "system", *TEMPLATES)}
+    config = description.config
+    form = description.form
+    settings = {name: getattr(config, name) for name in ("quant", "system", *TEMPLATES)}
+    for name in ("answer_after", "trust_special_tokens"):
+        if getattr(config, name):
+            settings[name] = getattr(config, name)
     facts: Json = {
         "base_vocab": description.stored.vocab,
         "base_commit": repo.commit,
         "base_fingerprint": base_fingerprint,
         "brings_tokenizer": description.brings_tokenizer,
-        "date": description.form.today.date().isoformat(),
+        "date": form.wording.today.date().isoformat(),
     }
+    if form.shared != Shared():
+        facts["shared"] = asdict(form.shared)
     if plugins:
         facts["plugins"] = plugins
     if joins_start(lora_layers(model).values()):
         facts["start_subtracted"] = True
-    write_record(folder, settings, facts)
-    write_text(folder / names.FORMAT, description.form.source)
+    write_record(folder, config.format_version, settings, facts)
+    write_text(folder / names.FORMAT, form.source)
     if description.brings_tokenizer:
-        description.tokenizer.save(folder, description.tokenizer.chat_template)
+        tokenizer = description.tokenizer
+        tokenizer.save(folder, tokenizer.chat_template, tokenizer.original_template)
 
 
 def write_model(

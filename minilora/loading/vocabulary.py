@@ -1,8 +1,9 @@
 """Which tokenizer a model gets, and which of its tokens are new to the base."""
 
+import re
 from typing import NamedTuple
 
-from minilora.data.chat import template_file
+from minilora.data.built_in import template_file
 from minilora.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.errors import InputError
 from minilora.options.config import Config
@@ -24,6 +25,9 @@ def choose_tokenizer(config: Config, repo: Repo, record: Json, model_vocab: int)
         return Vocabulary(tokenizer, range(0), differs_from_base=False)
     base_size = tokenizer.size if other is None else size_of_base_tokenizer(repo, tokenizer)
     known = min(model_vocab, base_size or model_vocab)
+    is_ours = bool(record) and not config.tokenizer  # Then this was done when it was saved.
+    if not is_ours and config.format_version > 1:
+        tokenizer = with_sayable_tokens(tokenizer, config, known)
     if config.add_tokens:
         tokenizer = with_added_tokens(tokenizer, config)
     return Vocabulary(tokenizer, range(known, tokenizer.size), differs_from_base=True)
@@ -56,9 +60,28 @@ def size_of_base_tokenizer(repo: Repo, replacement: Tokenizer) -> int | None:
     return own.size
 
 
+def template_text(tokenizer: Tokenizer, config: Config) -> str:
+    return template_file(config.chat_template) or tokenizer.chat_template or ""
+
+
+def with_sayable_tokens(tokenizer: Tokenizer, config: Config, first_new_id: int) -> Tokenizer:
+    """A new special token that is no part of the format was added for the rows to use."""
+    structure = template_text(tokenizer, config) + " ".join(tokenizer.roles.values())
+    tokens = []
+    for token, number in tokenizer.special.items():
+        # A template may put a token together from the name of a role.
+        names_a_role = re.search("system|user|assistant", token, re.IGNORECASE)
+        if number >= first_new_id and token not in structure and not names_a_role:
+            tokens.append(token)
+    if not tokens:
+        return tokenizer
+    chose("new tokens", " ".join(tokens), "the format does not use them, so a turn may say them")
+    return tokenizer.with_ordinary(tokens)
+
+
 def with_added_tokens(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     # A token that the chat template writes is structure, so no turn may forge it.
-    template = template_file(config.chat_template) or tokenizer.chat_template or ""
+    template = template_text(tokenizer, config)
     special = [token for token in config.add_tokens if token in template]
     old = [token for token in config.add_tokens if tokenizer.core.token_to_id(token) is not None]
     if old:

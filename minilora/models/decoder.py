@@ -14,6 +14,7 @@ from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.cache import Cache
 from minilora.core.kernels import settle_mkl
 from minilora.models.rope import angles
+from minilora.models.settings import LARGEST, BadSetting, size
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Sizes:
     head_dim: int
     mlp: int
     positions: int  # the longest row that the model takes
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise BadSetting(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
+        size("the width of a head", self.head_dim, LARGEST["head_dim"])
 
 
 class Decoder(nn.Module):

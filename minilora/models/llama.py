@@ -11,7 +11,7 @@ from minilora.errors import InputError
 from minilora.models.decoder import Decoder, Sizes
 from minilora.models.layers import Embedding, RMSNorm
 from minilora.models.rope import Rope, frequencies, rotate
-from minilora.models.settings import read_settings
+from minilora.models.settings import LARGEST, read_settings, size
 from minilora.system.disk import Json
 
 
@@ -118,4 +118,5 @@ class Mistral(Llama):
         defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
         no_biases = {"attention_bias": False, "mlp_bias": False}
         window = config.get("sliding_window", 4096)  # A null here means that there is no window.
+        window = window and size("sliding_window", window, LARGEST["max_position_embeddings"])
         super().__init__(defaults | config | no_biases, window)

@@ -11,6 +11,7 @@ from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.falcon import Falcon, rename_old_falcon_keys
 from minilora.models.llama import Llama, Mistral
 from minilora.models.opt import OPT
+from minilora.models.settings import BadSetting, check_declared_sizes
 from minilora.system.disk import Json, read_json
 from minilora.system.hub import Repo
 
@@ -27,15 +28,22 @@ def stored_quant(repo: Repo, config: Json) -> str:
     quantisation = config.get("quantization_config")
     if not quantisation:
         return "none"
+    if not isinstance(quantisation, dict):
+        raise InputError(
+            f"config.json of {repo.name}: quantization_config is no object. Restore it."
+        )
     method = quantisation.get("quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise InputError(
             f"{repo.name} is quantised with {method}, which is not supported. "
             "Use the model that it was made from, with --quant nf4 or --quant int8."
         )
-    if quantisation.get("load_in_4bit"):
-        return quantisation.get("bnb_4bit_quant_type", "fp4")
-    return "int8"
+    if not quantisation.get("load_in_4bit"):
+        return "int8"
+    kind = quantisation.get("bnb_4bit_quant_type", "fp4")
+    if kind not in ("nf4", "fp4"):
+        raise InputError(f"config.json of {repo.name}: {kind!r} is not nf4 or fp4. Restore it.")
+    return kind
 
 
 def stop_ids(repo: Repo, config: Json) -> list[int]:
@@ -61,8 +69,11 @@ def skeleton(repo: Repo, config: Json, family: Family) -> Decoder:
     """The model with no weights in it, which is enough to count, adapt and plan."""
     where = f"config.json of {repo.name}"
     try:
+        check_declared_sizes(config)
         with torch.device("meta"):
             return family(config).requires_grad_(False).eval()
+    except BadSetting as error:
+        raise InputError(f"{where}: {error}. Fix or restore the file.") from None
     except InputError as error:
         raise InputError(f"{where}: {error}. Choose another model.") from None
     except KeyError as error:

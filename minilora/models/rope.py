@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minilora.core.kernels import on_device
 from minilora.errors import InputError
+from minilora.models.settings import BadSetting, number
 from minilora.system.disk import Json
 
 
@@ -50,7 +51,7 @@ def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float,
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise InputError("partial_rotary_factor is not supported")
 
-    theta = rope.get("rope_theta") or 10000.0
+    theta = number("rope_theta", rope.get("rope_theta") or 10000.0)
     exponents = torch.arange(0, head_dim, 2, device="cpu").float() / head_dim
     frequency = 1 / theta**exponents
     if scaling == "linear":
@@ -63,4 +64,6 @@ def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float,
         high = rope["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequency = frequency * (kept + (1 - kept) / rope["factor"])
+    if head_dim % 2 or not (frequency.isfinite().all() and (frequency > 0).all()):
+        raise BadSetting("RoPE needs an even head_dim, and a positive rope_theta and factor")
     return tuple(frequency.tolist())

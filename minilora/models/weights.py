@@ -84,7 +84,7 @@ def weight_files(repo: Repo) -> list[Path]:
         index = repo.find(f"{name}.index.json")
         if index:
             shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict):
+            if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
                 raise InputError(f"{index} has no weight_map. Fetch it again.")
             return [repo.need(shard) for shard in sorted(set(shards.values()))]
     if not repo.local:

@@ -1,14 +1,19 @@
 """A value from a flag, a file or Python becomes its option's type, or is refused."""
 
+import errno
 import math
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minilora.errors import InputError, nearest
-from minilora.options.config import OPTIONS, Names, Numbers, types_of, words_of
+from minilora.errors import InputError, did_you_mean
+from minilora.formats.version import check_version
+from minilora.options.config import FILE_OPTIONS, OPTIONS, Names, Numbers, types_of, words_of
 from minilora.system.disk import Json
+
+LONGEST_NAME = 255  # bytes, in a file's name
 
 
 def checked(name: str, value: Any, where: str) -> Any:
@@ -17,24 +22,51 @@ def checked(name: str, value: Any, where: str) -> Any:
     if value in words or (bool in types and isinstance(value, bool)):
         return value
     if str in types and isinstance(value, str | Path):
-        return str(value)
+        return checked_text(name, str(value), where)
     if Names in types:
         items = value if isinstance(value, list | tuple) else [value]
         if all(isinstance(item, str | Path) and item != "" for item in items):
-            return tuple(str(item) for item in items)
+            return tuple(checked_text(name, str(item), where) for item in items)
     if Numbers in types:
         return checked_numbers(name, value, where)
     if int in types or float in types:
         return checked_number(name, value, where)
     if words:
-        guess = nearest(str(value), words)
-        raise InputError(f"{where} is {value!r}. Did you mean {guess}? Valid: {', '.join(words)}.")
+        guess = did_you_mean(str(value), words)
+        raise InputError(f"{where} is {value!r}. {guess}Valid: {', '.join(words)}.")
     wanted = "a list of names"
     if bool in types:
         wanted = "true or false"
     elif str in types:
         wanted = "text"
     raise InputError(f"{where} is {value!r}, but must be {wanted}.")
+
+
+def checked_text(name: str, text: str, where: str) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise InputError(f"{where} is {text!r}, which is not valid text. Use UTF-8.")
+    if name == "encoding":
+        try:
+            "a".encode(text)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"{where} is {text!r}, which is no encoding. Use a name such as utf-8 or cp1252."
+            ) from None
+    return checked_path(text, where) if name in (*FILE_OPTIONS, "output") else text
+
+
+def checked_path(text: str, where: str) -> str:
+    """Even asking whether such a path exists would raise an error of the system's."""
+    try:
+        Path(text).expanduser().stat()
+    except (OSError, ValueError, RuntimeError) as error:
+        too_long = any(len(os.fsencode(part)) > LONGEST_NAME for part in Path(text).parts)
+        if too_long or getattr(error, "errno", 0) in (0, errno.ENAMETOOLONG, errno.EACCES):
+            cause = "a name is too long" if too_long else getattr(error, "strerror", error)
+            raise InputError(
+                f"{where} is {text[:300]!r}, which is no usable path ({cause}). Give another."
+            ) from None
+    return text
 
 
 def checked_number(name: str, value: Any, where: str) -> float:
@@ -88,8 +120,8 @@ def check_all(values: Json, source: object) -> Json:
     for key, value in values.items():
         name = key.replace("-", "_")
         if name not in OPTIONS:
-            guess = nearest(name, OPTIONS)
-            raise InputError(f"{source}: unknown setting {key!r}. Did you mean {guess}?")
+            guess = did_you_mean(name, OPTIONS)
+            raise InputError(f"{source}: unknown setting {key!r}. {guess}--help lists them.")
         if value is not None:
             result[name] = checked(name, value, f"{source}: {key}")
     return result
@@ -104,11 +136,16 @@ def check_arguments(arguments: Json, allowed: Sequence[str], function: str) -> J
     return given
 
 
-def check_stored(values: Json, source: object) -> Json:
-    """The settings that a run stored, which may also name its plug-ins."""
+def check_stored(values: Json, source: Path) -> Json:
+    """The settings that a run stored, which may also name its plug-ins and its format version."""
     options = dict(values)
     plugins = options.pop("plugins", None)
+    version = options.pop("format_version", None)
+    if version is not None:
+        check_version(version, source)
     result = check_all(options, source)
+    if version is not None:
+        result["format_version"] = int(version)
     if not plugins:
         return result
     if not isinstance(plugins, dict) or not all(isinstance(name, str) for name in plugins.values()):

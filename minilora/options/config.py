@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
+from minilora.formats.version import FORMAT_VERSION
+
 # The commands that an option belongs to.
 ALL = "train evaluate generate preview merge"
 DATA = "train evaluate generate preview"
@@ -44,14 +46,20 @@ class Config:
     eval_fraction: float | None = option(
         None, "train preview", "share of --data to hold out; 0 turns evaluation off "
         "(0.05, at most 200 rows)", most=1, ends="[)")
+    encoding: str | None = option(None, DATA, "of the data files, such as cp1251 (detected)")
     prompt_template: str | None = option(None, ALL, "{column} pattern of the prompt (detected)")
     response_template: str | None = option(None, DATA, "{column} pattern of the answer (detected)")
     text_template: str | None = option(None, DATA, "{column} pattern of a text trained whole")
+    answer_after: str | None = option(
+        None, DATA, "in a text row, train only what follows the last TEXT")
     system: str | None = option(None, ALL, "a system turn for rows without one")
     chat_template: str | None = option(
-        None, ALL, "model, none or a Jinja file (for detected shapes, the model's if it has one)")
-    train_on: Literal["response", "all"] = option(
-        "response", "train evaluate preview", "which tokens the loss falls on")
+        None, ALL, "model, none, tools or a Jinja file "
+        "(for detected shapes, the model's if it has one)")
+    trust_special_tokens: bool = option(
+        False, ALL, "the spelling of a special token is that token inside turns too")
+    train_on: Literal["response", "last", "all"] = option(
+        "response", "train evaluate preview", "every answer, a chat's last one, or all tokens")
     max_length: int | None = option(
         None, "train evaluate preview", "most tokens in an example (1024 or the model's limit)", 4)
     max_rows: int | None = option(None, DATA, "use only the first N rows of --data", 1)
@@ -111,11 +119,14 @@ class Config:
 
     # This is no flag. A run records the names of its plug-ins here, so that none is forgotten.
     plugins: dict[str, str] | None = None
+    # Nor is this. A stored run or adapter keeps the rules of its version: see data/version1.py.
+    format_version: int = FORMAT_VERSION
 # fmt: on
 
 
 OPTIONS = {entry.name: entry for entry in fields(Config) if entry.metadata}
 TEMPLATES = ("prompt_template", "response_template", "text_template")
+FILE_OPTIONS = ("model", "adapter", "tokenizer", "chat_template", "data", "eval_data")
 ONE_OFF = ("resume", "overwrite", "dry_run", "json")  # These steer one command, and not the run.
 
 

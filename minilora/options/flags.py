@@ -1,14 +1,15 @@
 """A command line, and the TOML file that it may name, into checked settings."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import NoReturn
 
-from minilora.errors import InputError, nearest
+from minilora.errors import InputError, did_you_mean
 from minilora.formats.run_folder import names
 from minilora.formats.run_folder.listing import read_listing
 from minilora.formats.run_folder.unlisted import is_marked
-from minilora.options.checks import checked
+from minilora.options.checks import checked, checked_path
 from minilora.options.config import (
     OPTIONS,
     Names,
@@ -87,9 +88,11 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
     file = flags.pop("file", None)
     check_leftovers(command, file, rest)
 
-    given = read_toml(Path(file).expanduser()) if file else {}
+    given = read_toml(Path(checked_path(file, "The TOML file")).expanduser()) if file else {}
     if "epochs" in flags and "steps" not in flags:
         given.pop("steps", None)  # Flags win, but the file's steps would beat these epochs.
+    if "data" in flags:
+        given.pop("format_version", None)  # With other data, this repeats no earlier run.
     given |= {name: checked(name, value, flag(name)) for name, value in flags.items()}
     if command != "train":
         given.pop("plugins", None)  # An adapter's own files say which ones it needs.
@@ -108,9 +111,9 @@ def check_leftovers(command: str, file: str | None, rest: list[str]) -> None:
     for word in rest:
         if word.startswith("-"):
             unknown = word.partition("=")[0]
-            guess = nearest(unknown, map(flag, options_of(command)))
-            raise InputError(f"{unknown} is not a flag. Did you mean {guess}?")
-    if file and not file.endswith(".toml") and not Path(file).is_file():
+            guess = did_you_mean(unknown, map(flag, options_of(command)))
+            raise InputError(f"{unknown} is not a flag. {guess}--help lists them.")
+    if file and not file.endswith(".toml") and not os.path.isfile(file):
         rest = [*rest, file]
     if rest:
         raise InputError(

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+from minilora.data.built_in import NAMED_FORMATS
 from minilora.errors import InputError
 from minilora.formats.peft.config import read_adapter_config
 from minilora.formats.record import read_record, recorded_settings
 from minilora.formats.run_folder import names
 from minilora.options.checks import check_all
-from minilora.options.config import ONE_OFF, TEMPLATES, Config, flag
+from minilora.options.config import FILE_OPTIONS, ONE_OFF, TEMPLATES, Config, flag
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.hub import locate
 from minilora.system.messages import chose, note
 
 SAMPLE_SETTINGS = {"lr": 1e-3, "batch_size": 8, "warmup": 0.1}
-FILE_OPTIONS = ("model", "adapter", "tokenizer", "chat_template", "data", "eval_data")
 
 
 def resolve(given: Json, training: bool = False) -> Config:
@@ -49,7 +49,7 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
     if record:
         settings["chat_template"] = str(folder / names.FORMAT)
     if given.keys() & set(TEMPLATES):  # A new format replaces the whole of the old one.
-        for name in (*TEMPLATES, "chat_template"):
+        for name in (*TEMPLATES, "answer_after", "chat_template"):
             settings.pop(name, None)
 
     base = peft.get("base_model_name_or_path") or None
@@ -69,6 +69,8 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
         settings |= lora
     used = [f"{flag(name)} {value!r}" for name, value in settings.items() if name not in given]
     chose("adapter", folder, "it brings " + (", ".join(used) or "no other setting"))
+    if record and not training:  # A new run takes its format from the adapter, but not old rules.
+        settings["format_version"] = record["format_version"]
     return settings
 
 
@@ -96,7 +98,7 @@ def with_absolute_paths(settings: Json) -> Json:
     """The same settings, in a form that means the same from any folder."""
     result = dict(settings)
     for name, value in settings.items():
-        if not value or (name == "chat_template" and value in ("model", "none")):
+        if not value or (name == "chat_template" and value in NAMED_FORMATS):
             continue
         if name in ("model", "tokenizer"):
             result[name] = locate(value)
@@ -124,7 +126,8 @@ def from_run(given: Json) -> Json:
         if name in stored and settings[name] == stored[name]:
             check_still_there(name, stored[name])
     # A run that was to replace another goes on to replace it.
-    return settings | {"overwrite": folder != output}
+    settings["overwrite"] = folder != output
+    return settings | {"format_version": stored.get("format_version", 1)}
 
 
 def check_still_there(name: str, value: str | tuple[str, ...]) -> None:

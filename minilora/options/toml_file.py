@@ -1,29 +1,40 @@
 """Options in a TOML file: a recipe that a user wrote, or the run.toml that a run writes."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from minilora.errors import InputError
-from minilora.formats.version import FORMAT_VERSION, check_version
 from minilora.options.checks import check_stored
 from minilora.options.config import ONE_OFF, Config, options_of
-from minilora.system.disk import Json, read_text
+from minilora.system.disk import Json, check_depth, read_text
+
+MAX_LENGTH = 2**20
+# Each dot in a key is a level of nesting, and tomllib takes quadratic time in their number.
+DOTTED_KEY = re.compile(r"^[ \t\[]*([\w-]+(?:\.[\w-]+)+)", re.MULTILINE)
+MAX_DOTTED_KEY = 1000
 
 
 def read_toml(path: Path) -> Json:
+    text = read_text(path)
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"{path} has over {MAX_LENGTH:,} characters, so it is no file of options.")
+    if max(map(len, DOTTED_KEY.findall(text)), default=0) > MAX_DOTTED_KEY:
+        raise InputError(f"{path} is nested too deeply. Write `key = value` lines.")
     try:
-        values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Write `key = value` lines.") from None
-    check_version(values.pop("format_version", FORMAT_VERSION), path)
+        values = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{path} is not valid TOML: {cause}. Write `key = value` lines.") from None
+    check_depth(values, path)
     return check_stored(values, path)
 
 
 def to_toml(config: Config) -> str:
     """Every setting of a training run. TOML has no null, so an unset one is a comment."""
-    lines = [f"format_version = {FORMAT_VERSION}"]
+    lines = [f"format_version = {config.format_version}"]
     for name in options_of("train"):
         if name in ONE_OFF:
             continue

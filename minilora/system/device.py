@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from minilora.errors import InputError, nearest
+from minilora.errors import InputError, did_you_mean
 from minilora.system.memory import GIB, host_memory
 from minilora.system.messages import chose
 
@@ -69,8 +69,8 @@ def find_device(requested: str, planning: bool = False) -> tuple[Device, str]:
             raise InputError("--device mps: torch sees no Apple GPU. Use --device cpu.")
         return Device("mps", memory=torch.mps.recommended_max_memory()), reason
     if not re.fullmatch(r"cuda(:\d+)?", name):
-        guess = nearest(name, ["auto", "cpu", "cuda", "mps", *CARDS])
-        raise InputError(f"--device {requested} is unknown. Did you mean {guess}?")
+        guess = did_you_mean(name, ["auto", "cpu", "cuda", "mps", *CARDS])
+        raise InputError(f"--device {requested} is unknown. {guess}Use cpu, cuda, cuda:N or mps.")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     return find_card(index), f"{reason}: {torch.cuda.get_device_name(index)}"
 

@@ -1,14 +1,14 @@
 """Files in, however they were saved, and out, so that a crash never leaves half of one."""
 
-import codecs
 import errno
 import gzip
+import io
 import json
 import os
 import pickle
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,61 +18,131 @@ from minilora.system.messages import note
 
 Json = dict[str, Any]
 
+MAX_DEPTH = 64
+# A file may unpack to 256 MiB, or to 200 times its size, but never to more than 2 GiB.
+ALWAYS_UNPACKED = 2**28
+MAX_RATIO = 200
+MAX_UNPACKED = 2**31
+# These write all text in ASCII, so ASCII that only mentions their escapes would be taken for them.
+ESCAPE_BASED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
+NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+
 
 def read_bytes(path: Path, name: object) -> bytes:
     try:
         data = path.read_bytes()
         is_gzip = data.startswith(b"\x1f\x8b")
-        return gzip.decompress(data) if is_gzip else data
+        return unpack(data, name) if is_gzip else data
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {cause}. Check it, or copy it again.") from None
 
 
-def guess_encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    start = data[:200]
-    if start.count(0) <= len(start) / 4:
-        return "utf-8"
-    # It is UTF-16 with no mark, in which every other byte of Latin text is zero.
-    zeros_come_second = start[1::2].count(0) > start[::2].count(0)
-    return "utf-16-le" if zeros_come_second else "utf-16-be"
+def unpack(data: bytes, name: object) -> bytes:
+    """A first pass only counts, so a file that is too large is refused before it fills memory."""
+    limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * len(data)), MAX_UNPACKED)
+    size = 0
+    with gzip.open(io.BytesIO(data)) as stream:
+        while block := stream.read(2**22):
+            size += len(block)
+            if size > limit:
+                raise InputError(
+                    f"{name} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip "
+                    "file of its size. If that is right, unpack it yourself, or split it."
+                )
+        stream.rewind()
+        return stream.read(size)
 
 
-def read_text(path: Path, name: object = None) -> str:
-    """The text of a file in any usual encoding, with \\n for every line end."""
+def read_text(
+    path: Path,
+    name: object = None,
+    encoding: str | None = None,
+    remedy: str = "Save it as UTF-8.",
+    candidates: Sequence[str] | None = None,
+) -> str:
+    """The text of a file, with \\n for every line end. With no `encoding`, that is detected."""
     name = name or path
     data = read_bytes(path, name)
-    encoding = guess_encoding(data)
+    chosen = encoding or detect_encoding(data, candidates)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Real UTF-8 beside the bad bytes means damage, which Windows-1252 would only garble.
-        undefined = re.search(rb"[\x81\x8d\x8f\x90\x9d]", data)
-        if encoding != "utf-8" or undefined or not data.decode(errors="ignore").isascii():
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(
-                f"{name}, line {line}: not valid {encoding}. Save it as UTF-8."
-            ) from None
-        note(f"{name} is not UTF-8, so it is read as Windows-1252.")
-        text = data.decode("cp1252")
+        text = data.decode(chosen)
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{name}, line {line}: not valid {chosen}. {remedy}") from None
+    del data  # Each step below may copy the text, and two copies are enough.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{name}, line {line}: a zero byte, so not text. Save it as UTF-8 text.")
+        raise InputError(f"{name}, line {line}: a zero byte, so not {chosen} text. {remedy}")
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark, and DOS's end of file
-    return re.sub(r"\r{1,2}\n|\r", "\n", text)
+    text = re.sub(r"\r{1,2}\n|\r", "\n", text)
+    if not encoding and not chosen.startswith("utf-8"):
+        announce_encoding(name, chosen, text, remedy)
+    return text
+
+
+def detect_encoding(data: bytes, candidates: Sequence[str] | None) -> str:
+    import chardet  # --help imports this file, and must work before anything is installed.
+
+    # UTF-16 with no mark is known by its share of zero bytes. In Chinese or Thai rows there are
+    # enough of them only at the start, where the names of the columns are.
+    examined = 200 if 0 in data[:200] else len(data) + 1
+    found = chardet.detect(
+        data,
+        max_bytes=examined,
+        prefer_superset=True,
+        compat_names=False,
+        include_encodings=candidates,
+        exclude_encodings=ESCAPE_BASED,
+    )
+    return found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
+
+
+def announce_encoding(name: object, encoding: str, text: str, remedy: str) -> None:
+    """Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart."""
+    found = None if text.isascii() else NOT_ASCII.search(text)
+    if not found:
+        if encoding.startswith("utf"):
+            note(f"{name} is read as {encoding}. Is that wrong? {remedy}")
+        return
+    line = text.count("\n", 0, found.start()) + 1
+    before = text[max(0, found.start() - 100) : found.start()].rpartition("\n")[2]
+    after = text[found.start() : found.start() + 100].partition("\n")[0]
+    note(
+        f"{name} is not UTF-8, so it is read as {encoding}. Line {line} then has "
+        f"{before + after!r}. Is that wrong? {remedy}"
+    )
+
+
+def depth(value: Any) -> int:
+    """It goes a level at a time, since recursion would overflow on the values that it is for."""
+    count = 0
+    level = [value]
+    while True:
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return count
+        count += 1
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+
+
+def check_depth(value: Any, path: Path) -> None:
+    if depth(value) > MAX_DEPTH:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Restore or flatten it.")
 
 
 def read_json(path: Path) -> Json:
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Restore or fetch it again.") from None
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{path} is not valid JSON: {cause}. Restore or fetch it again.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or fetch it again.")
+    check_depth(value, path)
     return value
 
 

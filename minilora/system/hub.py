@@ -14,7 +14,7 @@ from huggingface_hub import (
     hf_hub_url,
 )
 
-from minilora.errors import InputError, nearest
+from minilora.errors import InputError, did_you_mean
 from minilora.system.disk import Json, read_json
 from minilora.system.messages import note
 
@@ -48,6 +48,10 @@ ALIASES = {
 }
 
 
+class NoSuchRevision(InputError):
+    """The repository exists, but not under this branch, tag or commit."""
+
+
 def locate(name: str) -> str:
     """An alias, Hub id or folder, as a Hub id or an absolute path."""
     path = Path(name).expanduser()
@@ -65,7 +69,7 @@ def locate(name: str) -> str:
         raise InputError(f"There is no folder {name}. Check the path, or give a Hub id.")
     raise InputError(
         f"{name!r} is not an alias, a folder or a Hub id (OWNER/NAME). "
-        f"Did you mean {nearest(name.lower(), ALIASES)}?"
+        f"{did_you_mean(name, ALIASES)}docs/models.md lists the aliases."
     )
 
 
@@ -136,10 +140,23 @@ class Repo:
         return read_json(path) if path else {}
 
     def files(self) -> list[str]:
+        if self.unreachable:
+            return self.cached_files()
         try:
             return HfApi().list_repo_files(self.name, repo_type=self.kind, revision=self.revision)
         except Exception as error:
             raise self.refusal("the list of files", error) from None
+
+    def cached_files(self) -> list[str]:
+        cache = Path(constants.HF_HUB_CACHE, "--".join([f"{self.kind}s", *self.name.split("/")]))
+        revision = self.revision or "main"
+        branch = cache / "refs" / revision
+        snapshot = cache / "snapshots" / (branch.read_text() if branch.is_file() else revision)
+        if not snapshot.is_dir():
+            refusal = self.refusal("the list of files", errors.LocalEntryNotFoundError("offline"))
+            raise NoSuchRevision(refusal) if self.revision else refusal
+        files = [file for file in snapshot.rglob("*") if file.is_file()]
+        return [file.relative_to(snapshot).as_posix() for file in files]
 
     def refusal(self, file: str, error: Exception) -> InputError:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
@@ -162,4 +179,5 @@ class Repo:
         else:
             first_error = self.unreachable or error.__cause__ or error
             cause = f"{first_error}. Check the connection and the free disk space"
-        return InputError(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")
+        kind = NoSuchRevision if isinstance(error, errors.RevisionNotFoundError) else InputError
+        return kind(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")

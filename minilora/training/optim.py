@@ -7,6 +7,7 @@ from torch import nn
 
 from minilora.errors import InputError
 from minilora.formats.record import plugin_name
+from minilora.system.disk import Json
 from minilora.system.messages import note
 
 MakeOptimizer = Callable[[dict[str, nn.Parameter], float], torch.optim.Optimizer]
@@ -26,14 +27,22 @@ def state_bytes(name: str, master: torch.dtype) -> int:
 
 
 def built_in_optimizer(
-    name: str, params: list[nn.Parameter], lr: float, weight_decay: float
+    name: str,
+    params: list[nn.Parameter],
+    lr: float,
+    weight_decay: float,
+    own_rates: dict[nn.Parameter, float] | None = None,
 ) -> torch.optim.Optimizer:
     # In fp16, Adam's epsilon and small squared gradients round to 0, and a scaler refuses it.
     assert all(param.dtype != torch.float16 for param in params)
+    own_rates = own_rates or {}
+    usual = [param for param in params if param not in own_rates]
     # Norms and biases are not decayed, since zero is no neutral value for them.
-    matrices = {"params": [p for p in params if p.ndim > 1], "weight_decay": weight_decay}
-    vectors = {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0}
-    groups = [group for group in (matrices, vectors) if group["params"]]
+    matrices = {"params": [p for p in usual if p.ndim > 1], "weight_decay": weight_decay}
+    vectors = {"params": [p for p in usual if p.ndim <= 1], "weight_decay": 0.0}
+    groups: list[Json] = [group for group in (matrices, vectors) if group["params"]]
+    for param, rate in own_rates.items():
+        groups.append({"params": [param], "lr": rate, "weight_decay": 0.0})
     if name == "adamw":
         return torch.optim.AdamW(groups, lr, fused=params[0].device.type in ("cpu", "cuda"))
 

@@ -2,10 +2,11 @@
 
 from minilora.core.adapt import trainable
 from minilora.core.quant import QuantLinear
+from minilora.data.chat import Format
 from minilora.data.dataset import Source
 from minilora.data.examples import Examples
-from minilora.data.shapes import read_prompt
 from minilora.data.templates import RowTemplate
+from minilora.errors import InputError
 from minilora.loading.loaded import Loaded, complete
 from minilora.models.decoder import Decoder
 from minilora.models.sampling import Sampling
@@ -37,14 +38,24 @@ def sample_answer(loaded: Loaded, prompt: list[int]) -> str:
     return answer.text if answer.ended else f"{answer.text} [...]"
 
 
-def prompt_to_try(source: Source) -> str:
+def prompt_to_try(source: Source, form: Format) -> str:
     """The start of the data's first prompt, as a user would type it."""
     shape = source.shape
-    text = ""
+    row = source.first
     if isinstance(shape.prompt, RowTemplate):
-        text = next((cell for cell in shape.prompt.cells(source.first) if cell), "")
-    elif shape.prompt or shape.text:
-        content = read_prompt(source.first, shape, str)
-        text = content[:60] if isinstance(content, str) else content.messages[-1]["content"]
+        text = next((cell for cell in shape.prompt.cells(row) if cell), "")
+    else:
+        # This row may be one that was skipped, and so was never read.
+        try:
+            content = source.reading.read_prompt(row, shape, str)
+        except InputError:
+            content = ""
+        marker = form.wording.answer_after
+        if isinstance(content, str) and marker and marker in content:
+            return content.rpartition(marker)[0].lstrip("-")[-1000:] + marker
+        if isinstance(content, str):
+            text = content[:60]
+        else:
+            text = next((turn.text for turn in content.turns if turn.role == "user"), "")
     one_line = " ".join(text.split())[:200]
     return one_line.lstrip("- ") or "Hello"  # A leading dash would read as a flag.

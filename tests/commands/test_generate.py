@@ -133,6 +133,6 @@ def test_a_chat_remembers_its_turns_until_told_to_forget(cli, model, monkeypatch
         lambda loaded, ids, _: fed.append(loaded.tokenizer.decode(ids)) or "ok",
     )
     cli("generate", model=model())
-    first = "<s>### User:\none\n\n### Assistant:\n"
+    first = "<s> ### User:\none\n\n### Assistant:\n"
     second = first + "ok</s>\n\n### User:\ntwo\n\n### Assistant:\n"
     assert fed == [first, second, first.replace("one", "three")]

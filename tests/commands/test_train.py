@@ -59,7 +59,7 @@ def test_run_toml_holds_every_setting_and_repeats_the_run(cli, train, tmp_path, 
     template = 'Q "é😀": {prompt}\\n'
     run = train(data="rows.jsonl", dropout=0.3, seed=5, prompt_template=template, eval_fraction=0.2)
     text = (run / "run.toml").read_text()
-    assert tomllib.loads(text)["format_version"] == 1
+    assert tomllib.loads(text)["format_version"] == 2
     settings = {name for name, entry in OPTIONS.items() if "train" in entry.metadata["commands"]}
     assert {name for name in settings if name not in text} == {"resume", "overwrite", "dry_run"}
     monkeypatch.chdir(run)

@@ -66,7 +66,7 @@ def test_the_trained_ids_are_exactly_the_answer_and_one_eos(model, preview, kind
     for (prompt, answer), example in zip(pairs, found, strict=True):
         assert answers(example, tokenizer) == [answer + "</s>"]
         shown = prompt if shape == "completion" else f"### User:\n{prompt}\n\n### Assistant:\n"
-        fed = tokenizer("<s>" * (kind != "bytes") + shown, add_special_tokens=False).input_ids
+        fed = tokenizer(shown).input_ids
         assert example.ids[: example.trained.index(True)] == fed
         assert (example.ids.count(tiny.BOS), example.ids.count(tiny.EOS)) == (kind != "bytes", 1)
 
@@ -171,8 +171,13 @@ def test_weights_parts_system_turns_and_train_on_all(model, preview):
     assert answers(first, tokenizer) == answers(third, tokenizer) == ["de</s>"]
     assert [("Given." in tokenizer.decode(e.ids)) for e in (first, second)] == [True, False]
     assert answers(preview(rows[2:])[0], tokenizer) == ["de</s>"]  # no turn before it at all
-    everything = preview(rows, system="Given.", train_on="all")[0]
-    assert everything == (first.ids, [False] + [True] * (len(first.ids) - 1))
+    nearly_all, everything, _ = preview(rows, system="Given.", train_on="all")
+    assert everything == (second.ids, [False] + [True] * (len(second.ids) - 1))
+    assert nearly_all.ids == first.ids
+    assert answers(nearly_all, tokenizer) == [
+        " ### System:\nGiven.\n\n### User:\na\n\n### Assistant:\n",
+        "\n\n### User:\nc\n\n### Assistant:\nde</s>",
+    ]
 
 
 def test_tool_calls_are_rendered_or_refused(with_template, model, preview, refused, tmp_path):
@@ -182,8 +187,9 @@ def test_tool_calls_are_rendered_or_refused(with_template, model, preview, refus
     turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
     turns += [{"role": "tool", "content": "done"}, {"role": "assistant", "content": "Up."}]
     tokenizer = decoder(folder := with_template(source))
-    (example,) = preview([{"messages": turns, "tools": [{"name": "fly"}]}], model=folder)
-    assert example.ids == tokenizer.apply_chat_template(turns, tools=[{"name": "fly"}])["input_ids"]
+    tools = [{"type": "function", "function": {"name": "fly"}}]
+    (example,) = preview([{"messages": turns, "tools": tools}], model=folder)
+    assert example.ids == tokenizer.apply_chat_template(turns, tools=tools)["input_ids"]
     assert answers(example, tokenizer) == [json.dumps([call]) + "<|im_end|>", "Up.<|im_end|>"]
     assert "row 1: it has tool calls" in refused(
         "preview", model=model(), data=tmp_path / "given.jsonl"

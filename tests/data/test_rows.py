@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import tiny
 
-from minilora.data import rows as readers
+from minilora.data import json_rows
 
 CELLS = [
     "007",
@@ -152,11 +152,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.jsonl", GOOD + '"text"', 'row 2: "text" is not an object'),
         ("a.jsonl", GOOD + '{"text": "a"}', "row 2: its columns are ['text']"),
         ("a.jsonl", GOOD + '{"prompt": "a", "answer": "b"}', "row 2: its columns are"),
-        (
-            "a.jsonl",
-            GOOD + '{"prompt": "a", "completion": {"b": 1}}',
-            "row 2: 'completion' holds a JSON object",
-        ),
+        ("a.jsonl", '{"text": "a"}\n{"text": {"b": 1}}', "row 2: 'text' holds a JSON object"),
         ("a.jsonl", GOOD + '{"prompt": "a", "completion": "\\ud83d"}', "row 2: half of"),
         ("a.jsonl", '{"prompt": ' + "[" * 10**5, "row 1: nested more than 64"),
         ("a.jsonl", GOOD + '{"prompt": ' + "[" * 99 + "]" * 99 + "}", "row 2: nested more than 64"),
@@ -178,7 +174,6 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
             '{"id": 1, "task": "a", "cases": [{"output": "b", "n": 1}]}\n' * 2,
             "'{cases[0][output]}'",
         ),
-        ("a.jsonl", "é\n".encode() + b"\xff", "line 2: not valid utf-8"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "Cannot read"),
         ("a.parquet", "PAR1", "not a whole Parquet"),
         ("a.xlsx", "", "not a known kind"),
@@ -188,7 +183,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
 def test_bad_data_is_refused_by_file_and_row_without_weights(
     copy, refused, monkeypatch, tmp_path, name, content, named
 ):
-    monkeypatch.setattr(readers, "MAX_ROW", 500_000)
+    monkeypatch.setattr(json_rows, "MAX_ROW", 500_000)
     ((folder := copy()) / "model.safetensors").unlink()
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     message = refused("train", model=folder, data=name)

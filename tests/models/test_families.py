@@ -118,7 +118,7 @@ def test_rotary_angles_survive_a_cast_to_bf16(model):
         ({"hidden_act": "mish"}, "'mish'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
         ({"hidden_size": ...}, "lacks 'hidden_size'"),
-        ({"num_attention_heads": "six"}, "bad value"),
+        ({"num_attention_heads": "six"}, "num_attention_heads is 'six', but must be"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),

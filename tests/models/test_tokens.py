@@ -94,3 +94,41 @@ def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tm
     assert [line["response"] for line in result.json] == ["ok"] * 20
     train(chat_template="chatml.jinja")
     assert "trained too" not in train.last.err
+
+
+def test_new_tokens_learn_at_their_own_rate_or_the_run_says_that_they_have_not(
+    train, cli, tmp_path
+):
+    rows = [{"prompt": f"{n} is", "completion": "<odd>"} for n in range(8)]
+    flags = {"data": tiny.write_rows(tmp_path / "a.jsonl", rows), "add_tokens": ["<odd>", "<even>"]}
+    run = train(steps=40, lr=5e-4, **flags)
+    assert "have not been learnt" not in train.last.err and "['<even>'] are in no" in train.last.err
+    assert cli("generate", adapter=run, prompt="9 is", max_new_tokens=1).out == "<odd>\n"
+    (tmp_path / "old.toml").write_text(f'format_version = 1\ndata = "{flags.pop("data").name}"')
+    train("old.toml", data=None, steps=40, lr=5e-4, **flags)
+    assert "have not been learnt" in train.last.err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("llama", {}),
+        ("llama-tied-bias", {}),
+        ("llama-tied-bias", {"ensure_weight_tying": True}),
+        ("llama-tied-bias", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"]}),
+    ],
+    ids=str,
+)
+def test_a_peft_adapter_with_resized_modules_to_save_loads(model, train, variant, settings):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model(variant))
+    tokenizer.add_tokens(NEW)
+    tokenizer.save_pretrained("theirs")
+    size = len(tokenizer)
+    settings = {"modules_to_save": ["embed_tokens", "lm_head"]} | settings
+    reference = tiny.peft_adapter("theirs", model(variant), size, **settings)
+    ids = list(range(size - 30, size))
+    tiny.assert_same_logits(tiny.ours(adapter="theirs"), reference, ids=ids)
+    run = train(model=model(variant), adapter="theirs", steps=1)
+    tiny.assert_same_logits(tiny.ours(adapter=run), tiny.theirs(model(variant), run, size), ids=ids)

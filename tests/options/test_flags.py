@@ -30,7 +30,7 @@ from minilora.options.flags import COMMANDS
         ("train --steps", "expected one argument"),
         ("train none.toml", "Cannot read none.toml"),
         ("train --model . --resume", "Give that folder"),
-        ("train --model . --device gpu", "Did you mean"),
+        ("train --model . --device gpu", "is unknown. Use cpu, cuda"),
         ("train --model . --device t4", "--dry-run"),
         ("train --model . --device cuda:99", "cuda:99"),
         ("train --model . --shard", "torchrun"),
@@ -55,7 +55,7 @@ def test_a_bad_command_line(refused, tmp_path, line, named):
         ("no_shuffle = 'yes'", "true or false"),
         ("targets = [1]", "list of names"),
         ("rank: 5", "not valid TOML"),
-        ("format_version = 2", "Upgrade minilora"),
+        ("format_version = 3", "Upgrade minilora"),
     ],
 )
 def test_a_bad_toml_file(refused, tmp_path, text, named):

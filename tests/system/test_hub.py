@@ -3,9 +3,11 @@
 import hashlib
 import json
 import multiprocessing
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 import tiny
@@ -47,8 +49,13 @@ loop.train_step = stop_once
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
-        if path.startswith("/api/datasets/me/set/tree/"):
-            names = [name.split("/main/")[1] for name in files if name.startswith("/datasets/")]
+        path = unquote(path)
+        tree = re.fullmatch(r"/api/datasets/(me/\w+)/tree/(.*)", path)
+        if tree:
+            start = f"/datasets/{tree[1]}/resolve/{tree[2]}/"
+            names = [name.removeprefix(start) for name in files if name.startswith(start)]
+            if not names or tree[2] not in ("main", "refs/convert/parquet", "try/this"):
+                return self.answer(404, error="RevisionNotFound")
             listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
             return self.answer(200, json.dumps(listing).encode())
         if "/gated/" in path and self.headers["Authorization"] != "Bearer hf_made_up":
@@ -67,7 +74,7 @@ class Hub(BaseHTTPRequestHandler):
         path = path.replace("/gated/", "/tiny/").replace(COMMIT, "main").replace(LATER, "main")
         if path not in files:
             return self.answer(404, error="EntryNotFound")
-        self.server.fetched += [path.split("/main/")[1]] * (self.command == "GET")
+        self.server.fetched += [path.rpartition("/main/")[2]] * (self.command == "GET")
         self.answer(200, files[path])
 
     do_HEAD = do_GET
@@ -176,6 +183,89 @@ def test_a_run_resumes_from_its_commit_when_the_branch_has_moved(hub, model, dat
     shutil.rmtree(tmp_path / "cache")
     ((status, said),) = hub.run("train --output gone --resume")
     assert status == 2 and f"its commit {COMMIT} is gone" in said
+
+
+def card(**configs):
+    """A data set's README, whose header gives each config's splits and their files."""
+    lines = ["---", "configs:"]
+    for name, splits in configs.items():
+        lines += [f"- config_name: {name}", "  data_files:"]
+        for split, path in splits.items():
+            lines += [f"  - split: {split}", f"    path: {path}"]
+    return "\n".join([*lines, "---", "# A data set"])
+
+
+def publish(hub, repo, *names, readme=None, revision="main"):
+    """Each file has one row, whose text is the file's name."""
+    bodies = {name: json.dumps({"text": f"from {name}"}) for name in names}
+    for name, body in (bodies | ({"README.md": readme} if readme else {})).items():
+        hub.files[f"/datasets/me/{repo}/resolve/{revision}/{name}"] = body.encode()
+
+
+def previews(hub, *sources, **variables):
+    """The files whose rows each source gives, or the message with which it is refused."""
+    start = "preview --model me/tiny --data hf://datasets/me/"
+    return [
+        said.rpartition("minilora: ")[2] if status else re.findall(r"from (\S+)</s>", said)
+        for status, said in hub.run(*(start + source for source in sources), **variables)
+    ]
+
+
+def test_configs_and_splits_are_never_mixed(hub):
+    publish(
+        hub, "folders", *(f"{c}/{s}-0.jsonl" for c in ("easy", "hard") for s in ("train", "test"))
+    )
+    flat = card(a={"train": "a*.jsonl", "test": "x.jsonl"}, b={"train": "b.jsonl"})
+    publish(hub, "flat", "a1.jsonl", "a2.jsonl", "b.jsonl", "x.jsonl", readme=flat)
+    stages = card(default={"train_sft": "d/train_sft-*", "train_gen": "d/train_gen-*"})
+    publish(hub, "stages", "d/train_sft-0.jsonl", "d/train_gen-0.jsonl", readme=stages)
+    publish(hub, "shards", "data/train/0.jsonl", "data/train/1.jsonl")
+    publish(hub, "alone", "rows.jsonl")
+    held_out = "set --eval-data hf://datasets/me/"
+    found = previews(
+        hub,
+        *("folders/hard", "flat/a", "stages/default/train_sft", "shards", "alone"),
+        *(
+            "folders",
+            "flat",
+            "stages",
+            f"{held_out}alone",
+            f"{held_out}shards",
+            f"{held_out}flat/b",
+        ),
+    )
+    assert found[:5] == [
+        ["hard/train-0.jsonl"],
+        ["a1.jsonl", "a2.jsonl"],
+        ["d/train_sft-0.jsonl"],
+        ["data/train/0.jsonl", "data/train/1.jsonl"],
+        ["rows.jsonl"],
+    ]
+    causes = ["['easy', 'hard']", "['a', 'b']", "['train_sft', 'train_gen']", *["held-out"] * 3]
+    for message, cause in zip(found[5:], causes, strict=True):
+        assert cause in message
+    ((status, said),) = hub.run(f"preview --model me/tiny --data hf://datasets/me/{held_out}flat/a")
+    assert status == 0 and "me/flat/a: x.jsonl" in said
+
+
+def test_a_data_set_is_read_from_the_cache_offline_unless_a_shard_is_missing(hub):
+    shards = [f"train-0000{n}-of-00002.jsonl" for n in range(2)]
+    for repo in ("whole", "part"):
+        publish(hub, repo, *shards)
+    publish(hub, "old", "x/train.jsonl", revision="refs/convert/parquet")
+    sources = ["whole", "old@refs/convert/parquet/x"]
+    online = previews(hub, *sources, f"part/{shards[0]}")
+    *offline, part, never = previews(hub, *sources, "part", "set", HF_HUB_OFFLINE="1")
+    assert offline == online[:2] == [shards, ["x/train.jsonl"]]
+    assert "Only some of the 2 files" in part and "not in the cache" in never
+
+
+def test_a_revision_may_have_slashes(hub):
+    publish(hub, "branch", "d/train.jsonl", revision="try/this")
+    ways = ("try/this", "try/this/d/train.jsonl", "try%2Fthis/d", "try/that")
+    *found, absent = previews(hub, *(f"branch@{way}" for way in ways))
+    assert found == [["d/train.jsonl"]] * 3
+    assert "no such revision" in absent and "--revision" not in absent
 
 
 def test_aliases_in_any_case():

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from minilora.formats.peft.config import (
     stated_settings,
 )
 from minilora.formats.peft.layer_choice import choose_layer
+from minilora.formats.peft.patterns import BadPattern, first_matches
 from minilora.models.blueprint import Blueprint
 from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.load import resize, untie
@@ -63,14 +63,20 @@ def load_adapter(
     if unknown:
         note(f"{folder}: the settings {', '.join(unknown)} are unknown here, and are not used.")
     weights = open_weights(folder)
-    keys = {key.removeprefix(PREFIX).replace(".base_layer", ""): key for key in weights.where}
+    keys = keys_by_name(weights)
     tensors = {name.replace(".token_adapter.w", ".w"): weights[key] for name, key in keys.items()}
     try:
         check_values(config, tensors)
         replaced = replace_modules(model, config, tensors, tokenizer_size)
         blueprints = {}
-        for path in adapted_paths(model, config):
-            rank, alpha = rank_and_alpha(config, path)
+        paths = adapted_paths(model, config)
+        ranks = for_each_path(config, "r", "rank_pattern", paths)
+        alphas = for_each_path(config, "lora_alpha", "alpha_pattern", paths)
+        for path in paths:
+            rank = int(ranks[path])
+            alpha = alphas[path]
+            if config.get("use_rslora"):
+                alpha *= rank**0.5  # Its scale is alpha / sqrt(rank), and ours is alpha / rank.
             blueprint = Blueprint(layer, rank, alpha, dropout, complete=complete)
             if config["peft_type"] == OWN_TYPE:
                 blueprints[path] = with_own_tensors(blueprint, path, tensors)
@@ -81,7 +87,9 @@ def load_adapter(
         attach_tokens(model, config, tensors)
         if tensors:
             raise InputError(f"it has {len(tensors)} unexpected tensors, such as {min(tensors)}")
-    except (InputError, re.error) as error:
+    except BadPattern as error:
+        raise InputError(f"{folder / 'adapter_config.json'}: {error}") from None
+    except InputError as error:
         raise InputError(
             f"The adapter in {folder} does not fit this model: {error}. Give the --model (and "
             "--tokenizer) that it was trained with."
@@ -103,6 +111,22 @@ def open_weights(folder: Path) -> Weights:
                 f"{folder}: LoRA on the embedding is not supported. Merge it with PEFT."
             )
     return weights
+
+
+def keys_by_name(weights: Weights) -> dict[str, str]:
+    """Each tensor's name in the model, and its stored key.
+
+    After a resize, PEFT stores a table in modules_to_save three times: under its own name, again as
+    `modules_to_save`, and as it was before training as `original_module`, which is never used.
+    """
+    keys: dict[str, str] = {}
+    for key in weights.where:
+        name = key.removeprefix(PREFIX).replace(".base_layer", "")
+        if ".modules_to_save." in name:
+            keys.setdefault(name.replace(".modules_to_save.", "."), key)
+        elif ".original_module." not in name:
+            keys[name] = key
+    return keys
 
 
 def check_values(config: Json, tensors: Tensors) -> None:
@@ -161,18 +185,11 @@ def adapted_paths(model: Decoder, config: Json) -> list[str]:
     return paths
 
 
-def rank_and_alpha(config: Json, path: str) -> tuple[int, float]:
-    def setting(name: str, exceptions: str) -> float:
-        for ending, value in config.get(exceptions, {}).items():
-            if re.fullmatch(rf"(.*\.)?({ending})", path):
-                return value
-        return config[name]
-
-    rank = int(setting("r", "rank_pattern"))
-    alpha = setting("lora_alpha", "alpha_pattern")
-    if config.get("use_rslora"):
-        alpha *= rank**0.5  # Its scale is alpha / sqrt(rank), and ours is alpha / rank.
-    return rank, alpha
+def for_each_path(config: Json, name: str, exceptions: str, paths: list[str]) -> dict[str, float]:
+    """A setting, but for the paths that end in a pattern among its `exceptions`."""
+    table = config.get(exceptions, {})
+    matched = first_matches(exceptions, list(table), paths, form=r"(.*\.)?({})")
+    return {path: table[matched[path]] if path in matched else config[name] for path in paths}
 
 
 def with_peft_tensors(

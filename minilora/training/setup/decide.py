@@ -11,6 +11,7 @@ from minilora.formats.run_folder.claim import check_run_names, weight_names
 from minilora.formats.run_folder.owner import Folder
 from minilora.loading.data import open_training_files, read_split
 from minilora.loading.description import Description, describe
+from minilora.loading.format import announce_shared
 from minilora.loading.skeleton import Skeleton, set_compute
 from minilora.options.config import Config
 from minilora.system.device import Device
@@ -60,6 +61,8 @@ def set_up(
     origin = progress.origin
     resume.check_plugins(origin, config, plugins.names())
     config = replace(config, plugins=plugins.names() or None)
+    if origin.settings:
+        config = replace(config, format_version=origin.settings.get("format_version", 1))
     for kind, name in plugins.names().items():
         chose(kind, name, "a plug-in")
     precision = choose_dtypes(config, device, origin.dtype)
@@ -76,7 +79,10 @@ def set_up(
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
 
-    _, examples, held_out = read_split(files, description)
+    whole, examples, held_out = read_split(files, description)
+    if whole.shared and config.format_version > 1:
+        description.form.shared = whole.shared
+        announce_shared(whole.shared, "all rows share them, so they are saved with the result")
     longest = max(examples.lengths() + held_out.lengths())
     set_compute(skeleton.model, description, device, precision.compute, longest)
     hyper = hyperparameters(config, examples.group_count)
@@ -93,7 +99,7 @@ def set_up(
     origin.settings = asdict(config)
     origin.data = data
     origin.adapter = origin.adapter or fingerprints
-    origin.date = description.form.today.date().isoformat()
+    origin.date = description.form.wording.today.date().isoformat()
     origin.dtype = NAMES[precision.compute]
     return Setup(
         config=config,

@@ -21,7 +21,7 @@ MAY_CHANGE = {
     "eval_every", "save_every", "patience", "report_to", "output", "resume", "overwrite",
     "dry_run", "json",
     # Files may move. What is compared is their content, or the tokens that they give.
-    "model", "revision", "data", "eval_data", "chat_template", "tokenizer",
+    "model", "revision", "data", "eval_data", "encoding", "chat_template", "tokenizer",
 }
 # Saving a model again can change these keys of its config.json, and none changes its layers.
 HARMLESS_CONFIG = {

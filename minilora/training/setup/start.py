@@ -6,6 +6,7 @@ from itertools import compress
 import torch
 
 from minilora.core.adapt import trainable
+from minilora.data.row import listed
 from minilora.errors import InputError
 from minilora.loading.loaded import Loaded
 from minilora.loading.skeleton import fill_layers, open_base
@@ -13,6 +14,7 @@ from minilora.models.decoder import Decoder
 from minilora.models.tokens import train_tokens, untrained_tokens
 from minilora.system.memory import GIB, memory_in_use, tune_allocator
 from minilora.system.messages import chose, note
+from minilora.training.new_tokens import row_rates
 from minilora.training.optim import built_in_optimizer, custom_optimizer
 from minilora.training.plan import Plan
 from minilora.training.report import count_parameters
@@ -80,6 +82,10 @@ def new_token_ids(setup: Setup) -> range:
     return range(0)
 
 
+def tokens_to_learn(setup: Setup) -> list[int]:
+    return [*new_token_ids(setup), *setup.progress.untrained]
+
+
 def find_untrained_tokens(setup: Setup) -> list[int]:
     """The special tokens in the answers that the base never learnt."""
     targets = set(compress(setup.examples.ids, setup.examples.trained))
@@ -93,10 +99,14 @@ def add_trained_tokens(setup: Setup) -> None:
     untrained = setup.progress.untrained
     if new:
         chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
+        used = set(setup.examples.ids)
+        absent = [setup.description.tokenizer.decode([token]) for token in new if token not in used]
+        if absent:
+            note(f"The new tokens {listed(absent)} are in no training example, so are not learnt.")
     if untrained:
         names = " ".join(setup.description.tokenizer.decode([token]) for token in untrained)
         chose("token rows", names, "trained too: the base never learnt them")
-    train_tokens(setup.skeleton.model, [*new, *untrained], setup.precision.master)
+    train_tokens(setup.skeleton.model, tokens_to_learn(setup), setup.precision.master)
 
 
 def revise_plan(setup: Setup, budget: Budget, plan: Plan, objective_bytes: int) -> Plan:
@@ -119,8 +129,14 @@ def make_optimizer(setup: Setup, params: dict[str, torch.nn.Parameter]) -> torch
     config = setup.config
     if setup.plugins.optimizer:
         return custom_optimizer(setup.plugins.optimizer, params, config.lr)
+    rates = {}
+    if tokens_to_learn(setup) and config.format_version > 1:  # Version 1 gave them --lr.
+        rates = row_rates(setup.skeleton.model, config.lr)
+    if rates:
+        shown = " and ".join(f"{rate:.2g}" for rate in rates.values())
+        chose("token rate", shown, "their rows start from nothing, and must catch up")
     tensors = list(params.values())
-    return built_in_optimizer(config.optimizer, tensors, config.lr, config.weight_decay)
+    return built_in_optimizer(config.optimizer, tensors, config.lr, config.weight_decay, rates)
 
 
 def compile_layers(model: Decoder) -> None:

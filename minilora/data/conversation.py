@@ -1,0 +1,84 @@
+"""The one form of a chat. Every dialect is read into it, and every template is written from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from minilora.data.values import map_leaves
+from minilora.system.disk import Json
+
+Escape = Callable[[str], str]  # makes the spelling of a special token plain text
+Events = list[str]  # what is to be reported of a row, such as "skipped: no answer"
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Json
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Turn:
+    role: str  # system, user, assistant or tool
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    is_context: bool = False  # It belongs to the prompt, even if the assistant said it.
+    is_excluded: bool = False  # The user marked it as not to be trained.
+    extras: Json = field(default_factory=dict)  # other fields, which a template may use
+
+    @property
+    def is_answer(self) -> bool:
+        calls = self.calls or self.extras.get("tool_calls")  # Version 1 kept them as they came.
+        return self.role == "assistant" and bool(self.text.strip() or self.reasoning or calls)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.is_answer and not self.is_context and not self.is_excluded
+
+    def escape(self, escape: Escape) -> None:
+        self.text = escape(self.text)
+        if self.reasoning:
+            self.reasoning = escape(self.reasoning)
+        if self.calls:
+            self.calls = tuple(Call(*escaped(call, escape)) for call in self.calls)
+        if self.extras:
+            self.extras = escaped(self.extras, escape)
+
+
+@dataclass(slots=True)
+class Conversation:
+    turns: list[Turn]
+    tools: list[Json] | None = None  # each as OpenAI writes it
+
+    @property
+    def system(self) -> str:
+        return self.turns[0].text if self.turns and self.turns[0].role == "system" else ""
+
+    def with_system(self, text: str) -> "Conversation":
+        """A system turn of its own wins."""
+        if not text or any(turn.role == "system" for turn in self.turns):
+            return self
+        return replace(self, turns=[Turn("system", text), *self.turns])
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a run's chats had in common, and so what a new prompt needs around it."""
+
+    system: str = ""
+    tools: list[Json] | None = None
+    thinking: bool = False  # whether any answer had reasoning
+
+    def narrowed(self, other: "Shared") -> "Shared":
+        if other == self:
+            return self
+        return Shared(
+            system=self.system if self.system == other.system else "",
+            tools=self.tools if self.tools == other.tools else None,
+            thinking=self.thinking or other.thinking,
+        )
+
+
+def escaped(value: Any, escape: Escape) -> Any:
+    return map_leaves(value, lambda leaf: escape(leaf) if isinstance(leaf, str) else leaf)

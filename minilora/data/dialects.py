@@ -1,0 +1,171 @@
+"""What each dialect calls each part of a conversation. docs/data.md shows these tables.
+
+All names are in lower case, as a row's are once it is read.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minilora.data.row import column
+from minilora.data.templates import RowTemplate, Templates
+from minilora.system.disk import Json
+
+# fmt: off
+# The columns of a row.
+CHATS = ("messages", "conversations")
+# These are everyday words too, so they count only when they hold a list.
+OTHER_CHATS = ("conversation", "contents", "dialog", "dialogue", "chat", "turns")
+PROMPTS = ("instruction", "prompt", "question", "human", "user")
+EXTRAS = ("input", "context")
+ANSWERS = ("output", "response", "completion", "answer", "assistant")
+SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
+TOOLS = ("tools", "functions", "toolconfig")
+HISTORY = "history"
+
+# The fields of a turn.
+SPEAKERS = ("role", "from", "speaker")
+CONTENTS = ("content", "value", "parts", "text")
+CALLS = ("tool_calls", "function_call")
+ARGUMENTS = ("arguments", "args", "input", "parameters")
+CALL_IDS = ("id", "tool_call_id", "tool_use_id", "tooluseid")
+SCHEMAS = ("parameters", "input_schema", "inputschema")
+# A pair is two turns in one object.
+ASKERS = (*PROMPTS, "input")
+ANSWERERS = (*ANSWERS, "gpt", "bot")
+
+# These stand in a row or in a turn.
+REASONING = ("reasoning_content", "reasoning", "thinking")
+WEIGHTS = ("weight", "loss_weight", "train")  # 0 or false: not to be trained
+VERDICTS = ("label", "kto_tag", "loss")  # false: not to be trained. A 0 may be a class, or a score.
+
+ROLES = {
+    "system": "system", "developer": "system",
+    "user": "user", "human": "user",
+    "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
+    "model": "assistant",
+    "function_call": "call", "tool_call": "call",  # an assistant's turn whose text is the call
+    "tool": "tool", "function": "tool", "ipython": "tool", "observation": "tool",
+    "function_response": "tool", "tool_response": "tool",
+}
+# The kinds of part that a turn's content may be a list of. A part names its kind as its `type`,
+# or has one key of that name.
+PARTS = {
+    "text": "text", "input_text": "text", "output_text": "text",
+    "thinking": "reasoning", "reasoning": "reasoning", "reasoningcontent": "reasoning",
+    "tool_use": "call", "tooluse": "call", "functioncall": "call", "function_call": "call",
+    "tool_result": "result", "toolresult": "result",
+    "functionresponse": "result", "function_response": "result",
+}
+NAMES = {
+    ("instruction", "output"): "Alpaca",
+    ("instruction", "response"): "Dolly",
+    ("messages",): "OpenAI messages",
+    ("conversations",): "ShareGPT",
+    ("contents",): "Gemini",
+    ("text",): "plain text",
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Where each part of a row comes from: a column, or a template over several."""
+
+    prompt: str | RowTemplate | None = None
+    answer: str | RowTemplate | None = None
+    text: str | RowTemplate | None = None
+    chat: str | None = None
+    has_turns: bool = False  # whether a prompt and an answer come as turns, or after some
+
+    @property
+    def origins(self) -> list[str | RowTemplate]:
+        return [origin for origin in (self.chat, self.prompt, self.answer, self.text) if origin]
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for origin in self.origins for name in columns_of(origin)]
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        """The other columns that are read if they are there."""
+        if self.text:
+            return ()
+        names: tuple[str, ...] = SYSTEMS
+        if not isinstance(self.prompt, RowTemplate):
+            names += TOOLS
+        if isinstance(self.prompt, str):
+            names += (*EXTRAS, HISTORY)
+        if isinstance(self.answer, str):
+            names += REASONING
+        return tuple(name for name in names if name == "system" or name not in self.columns)
+
+    @property
+    def name(self) -> str:
+        if any(isinstance(origin, RowTemplate) for origin in self.origins):
+            return "templates"
+        return NAMES.get(tuple(self.columns), "/".join(self.columns))
+
+    @property
+    def literal(self) -> bool:
+        """Is the row its own format, which a model with no chat template takes as it is?"""
+        is_completion = self.columns in (["prompt", "completion"], ["prompt"])
+        return bool(self.text) or (is_completion and not self.has_turns)
+
+
+def columns_of(origin: str | RowTemplate) -> list[str]:
+    return origin.columns if isinstance(origin, RowTemplate) else [origin]
+
+
+def first_of(names: tuple[str, ...], fields: Json) -> str | None:
+    return next((name for name in names if name in fields), None)
+
+
+def fields_of(value: Any) -> Json:
+    """An object's fields under their plain names. A null is as good as none."""
+    if not isinstance(value, dict):
+        return {}
+    return {column(key): item for key, item in value.items() if item is not None}
+
+
+def role_of(value: Any) -> str | None:
+    fields = fields_of(value)
+    return ROLES.get(column(fields.get(first_of(SPEAKERS, fields) or "")))
+
+
+def is_turn(value: Any) -> bool:
+    return bool(role_of(value) and first_of(CONTENTS + CALLS, fields_of(value)))
+
+
+def are_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_turn(value[0])
+
+
+def detect(columns: Json, templates: Templates, answers: bool) -> Shape | None:
+    """Structured columns beat a `text` column beside them. `answers` is off for generation.
+
+    Under a table's header the cells are not known yet, and are all None.
+    """
+    has_pair_template = templates.prompt or templates.response
+    prompt = templates.prompt or first_of(PROMPTS, columns)
+    answer = templates.response if templates.response and answers else first_of(ANSWERS, columns)
+    lists = {name: cell for name, cell in columns.items() if isinstance(cell, list | None)}
+    chat = first_of(CHATS, columns)
+    if not chat and not (prompt and answer):
+        chat = first_of(OTHER_CHATS, lists)
+
+    if templates.text:
+        shape = Shape(text=templates.text)
+    elif chat and not has_pair_template:
+        turns = lists.get(chat)
+        is_unanswered = turns and role_of(turns[-1]) in ("user", "tool")
+        shape = Shape(chat=chat, answer=answer if is_unanswered else None)
+    elif prompt and (answer or not answers):
+        cells = [columns.get(origin) for origin in (prompt, answer) if isinstance(origin, str)]
+        shape = Shape(prompt, answer, has_turns=HISTORY in columns or any(map(are_turns, cells)))
+    elif not has_pair_template:
+        shape = Shape(text="text")
+    else:
+        return None
+    # A template's first column must be there. Later ones may be optional, like Alpaca's input.
+    needed = [columns_of(origin)[0] for origin in shape.origins]
+    return shape if all(name in columns for name in needed) else None
