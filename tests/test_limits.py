@@ -55,11 +55,12 @@ def test_a_template_past_a_limit(model, refused, data, tmp_path, name):
     assert "past a limit" in refused("preview", model=model(), data=data, chat_template="t.jinja")
 
 
-def test_a_stray_break_in_a_template(model, refused, data, tmp_path):
-    (tmp_path / "t.jinja").write_text("{% break %}" + ECHO)
-    assert "not valid Jinja" in refused(
-        "preview", model=model(), data=data, chat_template="t.jinja"
-    )
+@pytest.mark.parametrize(
+    ("source", "named"), [("{% break %}", "not valid Jinja"), ("{{ '\\ud83d' }}", "half of a")]
+)
+def test_faults_that_jinja_lets_through(model, refused, data, tmp_path, source, named):
+    (tmp_path / "t.jinja").write_text(source + ECHO)
+    assert named in refused("preview", model=model(), data=data, chat_template="t.jinja")
 
 
 def test_gzip_is_refused_before_it_is_kept(model, refused, monkeypatch, tmp_path):
@@ -147,7 +148,7 @@ def test_a_models_declared_sizes(copy, refused, change):
     ("change", "named"),
     [
         ({"target_modules": r"(.*.*)*(.*)*X"}, "match no linear"),
-        ({"target_modules": r"((.*)*)*\1\2\d{9}"}, "takes over"),
+        ({"target_modules": "(.*)" * 12 + r"\1\2\3\4\5\6\7\8\9\d"}, "takes over"),
         ({"rank_pattern": {"((a{999}){999}){999}": 4}}, "repeats more than"),
         ({"exclude_modules": "a" * 10**5}, "is longer than"),
         ({"alpha_pattern": {"(": 4}}, "is no regular expression"),

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from minilora.data.sandbox import OverLimit, Sandbox
 from minilora.data.values import to_json
 from minilora.errors import InputError
-from minilora.system.disk import Json
+from minilora.system.disk import ESCAPED_HALF, HALF, HALF_A_PAIR, Json
 
 MARK = "\ufdd2"  # stands in a turn's content, to see what the template puts around it
 
@@ -44,6 +44,7 @@ def over_limit(error: Exception) -> InputError:
 class ChatTemplate:
     def __init__(self, source: str, today: datetime, tokens: dict[str, str]) -> None:
         self.source = source
+        self.may_write_a_half = bool(ESCAPED_HALF.search(source))
         self.sandbox = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
         )
@@ -62,13 +63,16 @@ class ChatTemplate:
             ) from None
         except (OverLimit, RecursionError, MemoryError) as error:
             raise over_limit(error) from None
-        self.globals = dict(self.template.globals)  # Jinja copies its chain of maps for every row.
-        self.template.globals = self.globals
+        # Jinja copies the globals for every row, which is slow while they are a chain of maps.
+        self.template.globals = dict(self.template.globals)
 
     def render(self, **variables: Any) -> str:
         self.sandbox.steps = 0
         try:
-            return self.template.render(variables)
+            text = self.template.render(variables)
+            if self.may_write_a_half and HALF.search(text):
+                raise ValueError(HALF_A_PAIR)
+            return text
         except (OverLimit, RecursionError) as error:
             raise over_limit(error) from None
         except Exception as error:  # A template is a program, and may raise anything.

@@ -8,13 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from minilora.errors import InputError
-from minilora.system.disk import MAX_DEPTH, depth
+from minilora.system.disk import ESCAPED_HALF, HALF, HALF_A_PAIR, MAX_DEPTH, depth
 
 MAX_LITERAL = 2**20  # Python's own parser takes hundreds of bytes for each item of a list.
 TOO_DEEP = f"nested more than {MAX_DEPTH} deep. Flatten it."
-# JSON can spell half of a UTF-16 surrogate pair, which is no character.
-HALF = re.compile("[\ud800-\udfff]")
-ESCAPED_HALF = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
 # While JSON is written, a Number is a string between these marks, which then lose their quotes.
 QUOTED_NUMBER = re.compile(r'"(?:\ufdd3|\\ufdd3)([-+.\w]+)(?:\ufdd3|\\ufdd3)"')
 
@@ -81,7 +78,7 @@ def check_value(value: Any, source: str) -> None:
     if source.count("[") + source.count("{") > MAX_DEPTH and depth(value) > MAX_DEPTH:
         raise InputError(TOO_DEEP)
     if ESCAPED_HALF.search(source) and HALF.search(to_json(value)):
-        raise InputError("half of a \\uD800 pair is not a character. Fix the row.")
+        raise InputError(f"{HALF_A_PAIR}. Fix the row.")
 
 
 def parse_cell(cell: Any) -> Any:

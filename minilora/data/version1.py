@@ -15,7 +15,7 @@ from minilora.data.jinja import MARK, Render
 from minilora.data.row import Row, column
 from minilora.data.templates import Templates
 from minilora.data.turns import check_count
-from minilora.data.values import as_text, map_leaves, plain_number
+from minilora.data.values import Number, as_text, map_leaves
 
 COLUMNS = {
     *(*CHATS, "instruction", "prompt", "question", *EXTRAS, "system", "text"),
@@ -40,15 +40,26 @@ def as_it_was_read(row: Row, templates: Templates, answers: bool) -> Row | None:
     for name, cell in columns.items():
         if isinstance(cell, bytes):
             columns[name] = str(cell)
-        elif isinstance(cell, dict | list) and not looks_inside(templates, name):
-            columns[name] = map_leaves(cell, plain_number)
+        elif isinstance(cell, dict | list):
+            columns[name] = map_leaves(cell, as_old_number)
     return row._replace(columns=columns)
 
 
-def looks_inside(templates: Templates, name: str) -> bool:
-    """A number kept its spelling when a field reached it, but not inside an object's JSON."""
-    fields = [keys for template in templates if template for _, keys in template.segments]
-    return any(len(keys) > 1 and column(keys[0]) == name for keys in fields)
+class OldNumber(float):
+    """It keeps its spelling when a template's field reaches it, but not inside an object's JSON."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def as_old_number(value: Any) -> Any:
+    if not isinstance(value, Number):
+        return value
+    number = OldNumber(value)
+    number.text = value.text
+    return number
 
 
 def read_chat(row: Row, shape: Shape, escape: Escape) -> Conversation | None:

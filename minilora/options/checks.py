@@ -11,7 +11,7 @@ from typing import Any
 from minilora.errors import InputError, did_you_mean
 from minilora.formats.version import check_version
 from minilora.options.config import FILE_OPTIONS, OPTIONS, Names, Numbers, types_of, words_of
-from minilora.system.disk import Json
+from minilora.system.disk import HALF, Json
 
 LONGEST_NAME = 255  # bytes, in a file's name
 
@@ -43,7 +43,7 @@ def checked(name: str, value: Any, where: str) -> Any:
 
 
 def checked_text(name: str, text: str, where: str) -> str:
-    if any("\ud800" <= character <= "\udfff" for character in text):
+    if HALF.search(text):
         raise InputError(f"{where} is {text!r}, which is not valid text. Use UTF-8.")
     if name == "encoding":
         try:

@@ -21,7 +21,7 @@ from minilora.options.config import (
     words_of,
 )
 from minilora.options.toml_file import read_toml
-from minilora.system.disk import Json
+from minilora.system.disk import HALF, Json
 from minilora.system.messages import chose, note
 
 COMMANDS = {
@@ -81,7 +81,7 @@ def argument_kind(name: str) -> Json:
 def parse(program: str, command: str, arguments: list[str]) -> Json:
     """The settings that the user gave for this command."""
     for argument in arguments:
-        if any("\ud800" <= character <= "\udfff" for character in argument):
+        if HALF.search(argument):
             raise InputError(f"The argument {argument!r} is not valid text. Use UTF-8.")
     found, rest = parser_for(program, command).parse_known_args(arguments)
     flags = vars(found)

@@ -25,6 +25,10 @@ MAX_RATIO = 200
 MAX_UNPACKED = 2**31
 # These write all text in ASCII, so ASCII that only mentions their escapes would be taken for them.
 ESCAPE_BASED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
+# JSON can spell half of a UTF-16 surrogate pair, which is no character.
+HALF = re.compile("[\ud800-\udfff]")
+ESCAPED_HALF = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
+HALF_A_PAIR = "half of a \\uD800 pair is not a character"
 NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
@@ -143,6 +147,8 @@ def read_json(path: Path) -> Json:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or fetch it again.")
     check_depth(value, path)
+    if ESCAPED_HALF.search(text) and HALF.search(json.dumps(value, ensure_ascii=False)):
+        raise InputError(f"{path}: {HALF_A_PAIR}. Restore or fetch it again.")
     return value
 
 

@@ -5,7 +5,8 @@ import re
 import sys
 
 # A terminal obeys these: controls other than tab and line feed, and those that reorder text.
-CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# It cannot be sent half of a surrogate pair at all.
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
