@@ -4,6 +4,7 @@ All names are in lower case, as a row's are once it is read.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from minilora.data.row import column
@@ -77,15 +78,15 @@ class Shape:
     chat: str | None = None
     has_turns: bool = False  # whether a prompt and an answer come as turns, or after some
 
-    @property
+    @cached_property
     def origins(self) -> list[str | RowTemplate]:
         return [origin for origin in (self.chat, self.prompt, self.answer, self.text) if origin]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return [name for origin in self.origins for name in columns_of(origin)]
 
-    @property
+    @cached_property
     def optional(self) -> tuple[str, ...]:
         """The other columns that are read if they are there."""
         if self.text:
@@ -99,13 +100,13 @@ class Shape:
             names += REASONING
         return tuple(name for name in names if name == "system" or name not in self.columns)
 
-    @property
+    @cached_property
     def name(self) -> str:
         if any(isinstance(origin, RowTemplate) for origin in self.origins):
             return "templates"
         return NAMES.get(tuple(self.columns), "/".join(self.columns))
 
-    @property
+    @cached_property
     def literal(self) -> bool:
         """Is the row its own format, which a model with no chat template takes as it is?"""
         is_completion = self.columns in (["prompt", "completion"], ["prompt"])

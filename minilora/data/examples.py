@@ -12,8 +12,8 @@ from minilora.data.conversation import Shared
 Group = list[Example]
 
 
-def digest(ids: list[int]) -> int:
-    return int.from_bytes(hashlib.blake2b(array("i", ids), digest_size=8).digest())
+def digest(ids: array) -> int:
+    return int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest())
 
 
 class Examples:
@@ -37,15 +37,16 @@ class Examples:
         prompts: Sequence[int] = (),
     ) -> None:
         """`prompts` are hashes of its row's prompts. With none, its own tokens stand for them."""
-        self.ids.extend(example.ids)
-        self.trained.extend(example.trained)
+        ids = array("i", example.ids)
+        self.ids += ids
+        self.trained += bytes(example.trained)
         self.bounds.append(len(self.ids))
         if not starts_group:
             self.group_bounds.pop()
         self.group_bounds.append(len(self))
         self.prompt_lengths.append(prompt_length)
-        self.digests.append(digest(example.ids))
-        prompts = prompts or [digest(example.ids[:prompt_length] or example.ids)]
+        self.digests.append(digest(ids))
+        prompts = prompts or [digest(ids[:prompt_length] or ids)]
         self.prompt_digests.append(prompts[0] % 2**64)
         self.last_prompt_digests.append(prompts[-1] % 2**64)
 
@@ -78,10 +79,16 @@ class Examples:
     def subset(self, groups: Iterable[int]) -> "Examples":
         chosen = Examples()
         for group in groups:
-            members = self.members(group)
-            for index in members:
-                prompts = [self.prompt_digests[index], self.last_prompt_digests[index]]
-                chosen.append(self[index], self.prompt_lengths[index], index == members[0], prompts)
+            for index in self.members(group):
+                tokens = slice(self.bounds[index], self.bounds[index + 1])
+                chosen.ids += self.ids[tokens]
+                chosen.trained += self.trained[tokens]
+                chosen.bounds.append(len(chosen.ids))
+                chosen.prompt_lengths.append(self.prompt_lengths[index])
+                chosen.digests.append(self.digests[index])
+                chosen.prompt_digests.append(self.prompt_digests[index])
+                chosen.last_prompt_digests.append(self.last_prompt_digests[index])
+            chosen.group_bounds.append(len(chosen))
         return chosen
 
     def fingerprint(self) -> str:

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any
 
 from jinja2 import Template, nodes
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -32,6 +32,7 @@ SHALLOW = {
     *("select", "reject", "selectattr", "rejectattr"),
 }
 DICT_ATTRIBUTES = frozenset(dir(dict))
+LOOP_POSITIONS = frozenset(["first", "last", "index", "index0"])
 
 
 class OverLimit(Exception):
@@ -77,9 +78,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def shown(self, value: Any) -> Any:
         """`value` is about to be written out. A list may hold one long text many times over."""
-        if isinstance(value, str):
-            return self.made(value)
-        self.size_of(value)
+        if not isinstance(value, str):
+            self.size_of(value)
+        elif len(value) >= CHARACTERS_IN_A_STEP:
+            self.reserve(len(value))
         return value
 
     def size_of(self, value: Any) -> int:
@@ -178,6 +180,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # Jinja would first try `message.role` as an attribute, and that failure is slow.
         if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
             return obj[attribute]
+        # Most templates ask for these in every turn, and they need none of the sandbox's checks.
+        if type(obj) is LoopContext and attribute in LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -190,7 +195,12 @@ class AddChecks(NodeTransformer):
         return node
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
-        return through("_made", self.generic_visit(node))
+        self.generic_visit(node)
+        # In `a + "b" + c`, adding a constant can make little, so the check of the whole covers it.
+        inner = getattr(node.left, "node", None) if is_check(node.left) else None
+        if isinstance(inner, nodes.Add) and isinstance(inner.right, nodes.Const):
+            node.left = inner
+        return through("_made", node)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
@@ -203,6 +213,10 @@ class AddChecks(NodeTransformer):
             if not isinstance(part, nodes.TemplateData | nodes.Const):
                 node.nodes[index] = through("_shown", part)
         return node
+
+
+def is_check(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Filter) and node.name == "_made"
 
 
 def through(name: str, value: Any) -> nodes.Filter:

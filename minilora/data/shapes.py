@@ -121,7 +121,7 @@ def answer_turns(
     if isinstance(origin, RowTemplate):
         return [Turn("assistant", from_template(row, origin, escape))]
     cell = row.columns.get(origin)
-    if dialects.is_turn(cell):
+    if isinstance(cell, dict) and dialects.is_turn(cell):
         cell = [cell]
     if are_turns(cell):
         turns = turns_in(cell, origin, escape, events)

@@ -9,6 +9,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class Tokenizer:
             token["lstrip"] or token["single_word"] or self.spelling.search(token["content"], 1)
             for token in added
         )
-        self.boundary = re.compile(NEVER if needs_context else f"(?={self.spelling.pattern})")
+        self.boundary = re.compile(NEVER if needs_context else f"({self.spelling.pattern})")
 
         # This is the text that starts every row. It is empty for a model that uses none.
         self.bos = ""
@@ -90,12 +91,17 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         """No token spans a special one, so a stretch between two that repeats is encoded once."""
-        cut = [self.boundary.split(text) for text in texts]
+        cut = [self.stretches(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(cut)))
         encode = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
         encodings = encode(distinct, add_special_tokens=False)
         ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
         return [list(chain.from_iterable(map(ids.__getitem__, stretches))) for stretches in cut]
+
+    def stretches(self, text: str) -> list[str]:
+        """`text`, cut before each special token."""
+        pieces = self.boundary.split(text)  # text, a token, text, a token, ... text
+        return [pieces[0], *map(add, pieces[1::2], pieces[2::2])]
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""

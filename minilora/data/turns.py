@@ -22,6 +22,10 @@ def read_turns(value: Any, name: str, events: Events) -> list[Turn]:
     check_count(items)
     turns: list[Turn] = []
     for item in items:
+        plain = read_plain_turn(item)
+        if plain:
+            turns.append(plain)
+            continue
         fields = fields_of(item)
         if is_exchange(item, fields):
             turns += read_exchange(item, fields, events)
@@ -31,6 +35,18 @@ def read_turns(value: Any, name: str, events: Events) -> list[Turn]:
             turns += read_turn(item, fields, events)
     check_count(turns)
     return turns
+
+
+def read_plain_turn(item: Any) -> Turn | None:
+    """Nearly all turns are just a speaker and a text. This is a short cut for those."""
+    if type(item) is not dict or len(item) != 2:
+        return None
+    speaker = item.get("role") or item.get("from")
+    text = item.get("content") or item.get("value")
+    if type(speaker) is not str or type(text) is not str:
+        return None
+    role = dialects.ROLES.get(speaker)
+    return Turn(role, text) if role and role != "call" else None
 
 
 def check_count(turns: list[Any]) -> None:
