@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 from minilora.data.answers import Marked, Pieces, mark_answers
 from minilora.data.built_in import LITERAL
@@ -35,7 +36,7 @@ class Content:
 
     @property
     def size(self) -> int:
-        return len(self.plain) + sum(len(piece) for text in self.texts for piece in text)
+        return len(self.plain) + sum(map(len, chain.from_iterable(self.texts)))
 
 
 def content_of(row: Row, source: Source, form: Format, limits: Limits, events: Events) -> Content:
@@ -115,7 +116,7 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
     content = clipped(marked, form, limits, trains)
     content.shared = Shared(chat.system, chat.tools, any(turn.reasoning for turn in turns))
     content.sample = turns[wanted[-1]].text
-    if any(BREAK in piece for text in content.texts for piece in text):
+    if BREAK in "".join(chain.from_iterable(content.texts)):
         events.append(
             "with a special token spelt inside a turn, kept as plain text; "
             "--trust-special-tokens makes it the token"

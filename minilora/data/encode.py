@@ -6,13 +6,16 @@ from itertools import pairwise
 from minilora.core.batch import Example
 from minilora.data.answers import Pieces
 from minilora.data.chat import Format
-from minilora.data.tokenizer import Tokenizer
+from minilora.data.tokenizer import Tokenizer, join
 
 STRETCH = 2**18  # how many characters of a long text are encoded at once
 AT_ONCE = 2**19  # and about how many of several texts
 LONGEST_LINE = 2**20
 USUAL_TOKEN = 6  # A token seldom has more characters than this, on average.
 MARGIN = 64  # tokens. A cut changes only the last few before it.
+
+# A prompt's stretches, its answer, and the stretches of that answer after the prompt's last one.
+Exchange = tuple[list[str], str, list[str]]
 
 
 def overflow(text: str, tokenizer: Tokenizer, max_length: int) -> int | None:
@@ -54,24 +57,30 @@ def encode_marked(texts: list[Pieces], tokenizer: Tokenizer) -> Iterator[Example
 
 def encode_batch(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
     """Each prompt is encoded as generation will encode it, and each answer as what follows it."""
-    stretches = [stretch for pieces in texts for stretch in stretches_of(pieces, tokenizer)]
-    encoded = iter(tokenizer.encode_all(stretches))
+    cut = [list(exchanges_of(pieces, tokenizer)) for pieces in texts]
+    ids_of = tokenizer.encode_each(
+        stretch
+        for exchanges in cut
+        for prompt, _, joined in exchanges
+        for stretch in prompt + joined
+    )
     examples = []
-    for pieces in texts:
+    for exchanges in cut:
         ids: list[int] = []
         trained: list[bool] = []
-        for prompt_number, answer in enumerate(answers_of(pieces)):
-            prompt_ids = next(encoded)
+        for number, (prompt, answer, joined) in enumerate(exchanges):
+            prompt_ids = join(prompt, ids_of)
             # A later prompt was encoded after the last answer's end token, which we have already.
-            repeats_end = prompt_number > 0 and prompt_ids[:1] == ids[-1:]
+            repeats_end = number > 0 and prompt_ids[:1] == ids[-1:]
             new_ids = prompt_ids[1:] if repeats_end else prompt_ids
             ids += new_ids
             trained += [False] * len(new_ids)
             if not answer:
                 continue
-            joined = next(encoded)
-            if joined[: len(prompt_ids)] == prompt_ids:
-                new_ids = joined[len(prompt_ids) :]
+            seam = ids_of[prompt[-1]]
+            joined_ids = join(joined, ids_of)
+            if joined_ids[: len(seam)] == seam:
+                new_ids = joined_ids[len(seam) :]
             else:  # They fused into one token at the seam, which generation could never produce.
                 new_ids = tokenizer.continuation(answer)
             ids += new_ids
@@ -80,18 +89,16 @@ def encode_batch(texts: list[Pieces], tokenizer: Tokenizer) -> list[Example]:
     return examples
 
 
-def answers_of(pieces: Pieces) -> list[str]:
-    """The answer after each prompt. The last prompt is the text after the last answer."""
-    return [*pieces[1::2], ""]
-
-
-def stretches_of(pieces: Pieces, tokenizer: Tokenizer) -> Iterator[str]:
-    """Each prompt alone, and then with its answer."""
+def exchanges_of(pieces: Pieces, tokenizer: Tokenizer) -> Iterator[Exchange]:
+    """The last prompt is the text after the last answer, and has none of its own."""
     end_token = ""  # The tokenizer looks back no further than the token that ended the last answer.
-    for prompt, answer in zip(pieces[::2], answers_of(pieces), strict=True):
-        yield end_token + prompt
-        if answer:
-            yield end_token + prompt + answer
+    for prompt, answer in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
+        stretches = tokenizer.stretches(end_token + prompt)
+        if not answer:
+            yield stretches, "", []
+            end_token = ""
+            continue
+        yield stretches, answer, tokenizer.stretches(stretches[-1] + answer)
         end_token = "".join(tokenizer.spelling.findall(answer)[-1:])
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from minilora.core.batch import Example
 from minilora.data.conversation import Shared
@@ -78,18 +78,29 @@ class Examples:
 
     def subset(self, groups: Iterable[int]) -> "Examples":
         chosen = Examples()
-        for group in groups:
-            for index in self.members(group):
-                tokens = slice(self.bounds[index], self.bounds[index + 1])
-                chosen.ids += self.ids[tokens]
-                chosen.trained += self.trained[tokens]
-                chosen.bounds.append(len(chosen.ids))
-                chosen.prompt_lengths.append(self.prompt_lengths[index])
-                chosen.digests.append(self.digests[index])
-                chosen.prompt_digests.append(self.prompt_digests[index])
-                chosen.last_prompt_digests.append(self.last_prompt_digests[index])
-            chosen.group_bounds.append(len(chosen))
+        # Neighbours are copied together, as a training set is all but a few of the groups.
+        for _, run in groupby(enumerate(groups), key=lambda pair: pair[1] - pair[0]):
+            neighbours = [group for _, group in run]
+            chosen.extend(self, neighbours[0], neighbours[-1] + 1)
         return chosen
+
+    def extend(self, other: "Examples", first_group: int, end_group: int) -> None:
+        first = other.group_bounds[first_group]
+        end = other.group_bounds[end_group]
+        group_ends = other.group_bounds[first_group + 1 : end_group + 1]
+        shift = len(self) - first
+        self.group_bounds.extend(bound + shift for bound in group_ends)
+
+        shift = len(self.ids) - other.bounds[first]
+        self.bounds.extend(bound + shift for bound in other.bounds[first + 1 : end + 1])
+        tokens = slice(other.bounds[first], other.bounds[end])
+        self.ids += other.ids[tokens]
+        self.trained += other.trained[tokens]
+
+        self.prompt_lengths += other.prompt_lengths[first:end]
+        self.digests += other.digests[first:end]
+        self.prompt_digests += other.prompt_digests[first:end]
+        self.last_prompt_digests += other.last_prompt_digests[first:end]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(bytes(self.digests) + self.trained).hexdigest()

@@ -32,7 +32,7 @@ def draw(examples: Examples, prompts: Sequence[int], wanted: int, seed: int) -> 
     count = examples.group_count
     by_prompt = defaultdict(list)
     for group in range(count):
-        first = examples.members(group)[0]
+        first = examples.group_bounds[group]
         by_prompt[prompts[first]].append(group)
     candidates = list(by_prompt.values())
     random.Random(seed).shuffle(candidates)

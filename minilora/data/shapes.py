@@ -51,8 +51,9 @@ def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversa
     if shape.chat:
         turns = turns_in(row.columns[shape.chat], shape.chat, escape, events)
     else:
-        turns = turns_in(others.get(dialects.HISTORY), dialects.HISTORY, escape, events)
-        turns += prompt_turns(row, shape, others, escape, events)
+        turns = prompt_turns(row, shape, others, escape, events)
+        if dialects.HISTORY in others:
+            turns[:0] = turns_in(others[dialects.HISTORY], dialects.HISTORY, escape, events)
     if shape.chat and shape.answer and turns and turns[-1].role == "assistant":
         events.append(f"with the column {shape.answer!r} after a chat's own answer, not used")
     elif shape.answer:
@@ -108,7 +109,7 @@ def prompt_turns(
     else:
         turns = [Turn("user", escape(as_text(cell)))]
     last = turns[-1]
-    for name in dialects.EXTRAS:
+    for name in dialects.EXTRAS if others else ():
         extra = as_text(others.get(name))
         if extra.strip():
             last.text += ("\n\n" if last.text else "") + escape(extra)

@@ -1,7 +1,9 @@
 """From open sources to examples, with every row accounted for."""
 
+import gc
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -19,12 +21,25 @@ from minilora.data.tokenizer import Tokenizer, readable
 from minilora.system.messages import note
 
 ROWS_AT_ONCE = 1024  # The tokenizer is much faster on many texts together.
+OBJECTS_IN_A_ROW = 40
 SAMPLE_LENGTH = 2000  # characters
 
 Made = list[tuple[Example, int]]  # each example, with the length of its prompt
 Chunk = list[tuple[Entry, list[Content]]]  # each entry, with the content of each of its members
 
 
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """The garbage collector would walk each chunk's many small objects, and find none to free."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_IN_A_ROW * ROWS_AT_ONCE)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@fewer_collections()
 def read_examples(
     sources: list[Source], form: Format, limits: Limits, max_rows: int | None = None
 ) -> Examples:
@@ -39,7 +54,7 @@ def read_examples(
     for chunk in chunks(entries_with_bar, form, limits):
         contents = [content for _, members in chunk for content in members]
         # Decoding is slow, so after the first rows we try the tokenizer on a few of each chunk.
-        tried = contents if tally.rows == 0 else contents[::32]
+        tried = contents if tally.rows == 0 else contents[::256]
         is_faithful = is_faithful and check_round_trip(tried, form.tokenizer)
         plain = iter(encode_plain([content.plain for content in contents if content.plain], form))
         marked = encode_marked([text for c in contents for text in c.texts], form.tokenizer)

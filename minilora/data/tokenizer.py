@@ -39,6 +39,13 @@ def readable(text: str) -> str:
     return text.replace(BREAK, "")
 
 
+def join(stretches: list[str], ids_of: dict[str, list[int]]) -> list[int]:
+    ids: list[int] = []
+    for stretch in stretches:
+        ids += ids_of[stretch]
+    return ids
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -90,18 +97,21 @@ class Tokenizer:
         return self.core.encode(text, add_special_tokens=False).ids
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
-        """No token spans a special one, so a stretch between two that repeats is encoded once."""
         cut = [self.stretches(text) for text in texts]
-        distinct = list(dict.fromkeys(chain.from_iterable(cut)))
-        encode = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
-        encodings = encode(distinct, add_special_tokens=False)
-        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
-        return [list(chain.from_iterable(map(ids.__getitem__, stretches))) for stretches in cut]
+        ids_of = self.encode_each(chain.from_iterable(cut))
+        return [join(stretches, ids_of) for stretches in cut]
 
     def stretches(self, text: str) -> list[str]:
-        """`text`, cut before each special token."""
+        """`text`, cut before each special token. No token spans such a cut."""
         pieces = self.boundary.split(text)  # text, a token, text, a token, ... text
         return [pieces[0], *map(add, pieces[1::2], pieces[2::2])]
+
+    def encode_each(self, stretches: Iterable[str]) -> dict[str, list[int]]:
+        """A stretch that repeats, such as a system turn, is encoded once."""
+        distinct = list(dict.fromkeys(stretches))
+        encode = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
+        encodings = encode(distinct, add_special_tokens=False)
+        return {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""
