@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 import minilora
+from minilora.data import dialects
 from minilora.options.config import OPTIONS, flag, shown_default, words_of
 from minilora.options.flags import COMMANDS
 from minilora.system.device import CARDS
@@ -86,6 +87,27 @@ def test_the_fork_guides_layer_trains(model, data):
 def test_each_example_of_a_shape_is_read(preview):
     for block in blocks("docs/data.md", "json"):
         assert len(preview([json.loads(line) for line in block.splitlines()])) == 2
+
+
+def test_each_dialect_in_the_table_is_the_same_chat(preview):
+    rows = re.findall(r"^\| [^|]+ \| `([\[{].*)` \|$", page("docs/data.md"), re.MULTILINE)
+    examples = [preview([json.loads(row)]) for row in rows]
+    assert len(examples) > 10 and examples[0]
+    assert all(found == examples[0] for found in examples)
+
+
+def test_every_name_of_a_dialect_is_listed():
+    text = page("docs/data.md").lower()
+    tables = ("CHATS", "OTHER_CHATS", "PROMPTS", "EXTRAS", "ANSWERS", "SYSTEMS", "TOOLS", "ROLES")
+    tables += ("SPEAKERS", "CONTENTS", "CALLS", "ARGUMENTS", "REASONING", "WEIGHTS", "VERDICTS")
+    for table in (*tables, "PARTS"):
+        assert all(f"`{name}`" in text for name in getattr(dialects, table)), table
+
+
+def test_the_example_of_tools_and_reasoning_is_read(preview):
+    (block,) = blocks("docs/formats.md", "json")
+    rows = [json.loads(line) for line in block.splitlines()]
+    assert len(preview(rows, chat_template="tools")) == 2
 
 
 def test_the_readmes_loop_and_then_peft_and_transformers(model, cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 The files and figures in `stored/v1` never change. These tests use only the commands and the
 public names, so no change to the package's layout is a reason to edit them.
+`test_released_tokens.py` covers the rows that a new run reads otherwise.
 """
 
 import json

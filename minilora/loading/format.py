@@ -40,7 +40,7 @@ def choose_format(
     if wording.version_1:
         note(
             "This run or adapter has format version 1, so rows get the tokens that they got then. "
-            "docs/data.md says what a new run does otherwise."
+            "docs/folders.md says what a new run does otherwise."
         )
     if wording.answer_after and shapes and not any(shape.text for shape in shapes):
         note("--answer-after is not used, since these rows are not plain text.")
