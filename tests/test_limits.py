@@ -104,13 +104,14 @@ def test_what_is_cut_is_not_tokenised_and_changes_no_token(
     ]
     flags = {"chat_template": "t.jinja", "system": "S", "max_length": 80}
     lengths = []
-    real = Tokenizer.encode_all
+    real = Tokenizer.encode_each
 
-    def watched(self, texts):
-        lengths.extend(map(len, texts))
-        return real(self, texts)
+    def watched(self, stretches):
+        stretches = list(stretches)
+        lengths.extend(map(len, stretches))
+        return real(self, stretches)
 
-    monkeypatch.setattr(Tokenizer, "encode_all", watched)
+    monkeypatch.setattr(Tokenizer, "encode_each", watched)
     found = preview(rows, **flags)
     assert max(lengths) <= 2000 and "2 cut, 1 skipped" in preview.last.err
     monkeypatch.setattr(encode, "USUAL_TOKEN", 10**6)
