@@ -91,8 +91,8 @@ def write_messages(turns: list[Turn], manner: Manner) -> list[Json]:
             waiting = [(call, id_of(call, number, manner)) for number, call in numbered]
             calls_made += len(waiting)
             message["tool_calls"] = [write_call(*pair, manner) for pair in waiting]
-            if manner.null_content:
-                message["content"] = message["content"] or None
+            if manner.null_content and not turn.text:
+                message["content"] = None  # Any reasoning is spliced in, as it would hide the call.
         elif turn.role == "tool" and waiting:
             link_result(message, waiting)
         if manner.parts:

@@ -104,6 +104,7 @@ def check_content(folder, row, examples, reasoning_is_lost=False):
 @pytest.mark.parametrize("name", NAMES)
 def test_no_row_is_trained_wrongly(model_with, capsys, record_property, name):
     folder = model_with(source := source_of(name))
+    code = re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL)
     for kind, row in ROWS.items():
         examples, said = attempt(capsys, folder, row)
         is_lost = "with reasoning that is not trained" in said
@@ -112,10 +113,10 @@ def test_no_row_is_trained_wrongly(model_with, capsys, record_property, name):
             assert "refuses these turns" in said
         elif examples is None:
             assert "tools" in row
-            assert "tool_calls" not in source or kind == "two calls and text"
+            assert "arguments" not in code or kind == "two calls and text"
             assert "no place for" in said or "refuses these turns" in said
         else:
-            assert not (is_lost and re.search(r"</think>|reasoning_content|\.thinking", source))
+            assert not (is_lost and re.search(r"</think>|reasoning_content|\.thinking", code))
             check_content(folder, row, examples, is_lost)
 
     # The first prompt is what transformers would feed in.
@@ -151,6 +152,12 @@ def test_the_tools_format_trains_every_row_on_any_template(model_with, capsys, n
             "<think>\n[[WHY_1\n</think>\n\nSAY_1<｜end▁of▁sentence｜>]]",
         ),
         ("deepseek_r1_distill", "system", "<think>\n[[\n</think>\n\nSAY_1<｜end▁of▁sentence｜>]]"),
+        (
+            "deepseek_r1_distill_training",
+            "reasoned call",
+            "<think>\n[[WHY_1\n</think>\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function"
+            '<｜tool▁sep｜>forecast\n```json\n{"town": "SAY_cork"}\n```<｜tool▁call▁end｜></s>]]',
+        ),
         ("qwen3_5_nothink", "think tags", "t\n<think>\n[[WHY_1\n</think>\n\nSAY_1<|im_end|>]]\n"),
         ("gemma4", "think tags", "model\n[[<|channel>thought\nWHY_1\n<channel|>SAY_1<turn|>]]"),
         (
