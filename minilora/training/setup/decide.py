@@ -138,7 +138,9 @@ def choose_dtypes(config: Config, device: Device, earlier: str | None) -> Precis
 
 def hyperparameters(config: Config, groups: int) -> Hyperparameters:
     per_epoch = math.ceil(groups / config.batch_size)
-    steps = config.steps or max(1, round_up(config.epochs * per_epoch))
+    steps = config.steps or round_up(config.epochs * per_epoch)
+    if steps == 0:
+        raise InputError(f"--epochs {config.epochs:g} rounds to no step. Give more, or --steps 1.")
     chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
     if config.warmup > steps:
         note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
