@@ -92,6 +92,8 @@ def read_turn(item: Any, fields: Json, events: Events) -> list[Turn]:
     """One turn, and before it one more for each tool's result that is among its parts."""
     speaker = take(fields, dialects.SPEAKERS) or ("user" if "parts" in fields else None)
     known = dialects.CONTENTS + dialects.CALLS + dialects.REASONING
+    if not speaker and first_of(dialects.CONTENTS, fields):
+        raise InputError(f"a turn with the keys {listed(item)} names no role. {AS_OPENAI}")
     if not speaker or not any(column(key) in known for key in item):
         found = f"the keys {listed(item)}" if isinstance(item, dict) else "no keys"
         raise InputError(f"a turn has {found}. {AS_OPENAI}")

@@ -366,3 +366,9 @@ def test_chats_that_open_alike_are_still_held_out(preview, tmp_path, opening, te
     rows = [chat(*opening, user(f"Order {n}?"), assistant("Sent.")) for n in range(40)]
     each = len(preview(rows, eval_fraction=0.2, chat_template="t.jinja", system="S")) // 40
     assert f"held out      {8 * each} examples" in preview.last.err
+
+
+@pytest.mark.parametrize("role", [{}, {"role": None}, {"role": ""}])
+def test_a_turn_with_no_role(model, refused, tmp_path, role):
+    data = tiny.write_rows(tmp_path / "a.jsonl", [chat(role | {"content": "a"}, assistant("b"))])
+    assert "names no role" in refused("preview", model=model(), data=data)
