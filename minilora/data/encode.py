@@ -94,11 +94,8 @@ def exchanges_of(pieces: Pieces, tokenizer: Tokenizer) -> Iterator[Exchange]:
     end_token = ""  # The tokenizer looks back no further than the token that ended the last answer.
     for prompt, answer in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
         stretches = tokenizer.stretches(end_token + prompt)
-        if not answer:
-            yield stretches, "", []
-            end_token = ""
-            continue
-        yield stretches, answer, tokenizer.stretches(stretches[-1] + answer)
+        joined = tokenizer.stretches(stretches[-1] + answer) if answer else []
+        yield stretches, answer, joined
         end_token = "".join(tokenizer.spelling.findall(answer)[-1:])
 
 

@@ -79,20 +79,22 @@ class Examples:
     def subset(self, groups: Iterable[int]) -> "Examples":
         chosen = Examples()
         # Neighbours are copied together, as a training set is all but a few of the groups.
+        # Along a run of neighbours, a group's number less its place in `groups` stays the same.
         for _, run in groupby(enumerate(groups), key=lambda pair: pair[1] - pair[0]):
             neighbours = [group for _, group in run]
             chosen.extend(self, neighbours[0], neighbours[-1] + 1)
         return chosen
 
     def extend(self, other: "Examples", first_group: int, end_group: int) -> None:
+        """Append `other`'s groups up to, but not with, `end_group`. Their bounds move with them."""
         first = other.group_bounds[first_group]
         end = other.group_bounds[end_group]
         group_ends = other.group_bounds[first_group + 1 : end_group + 1]
-        shift = len(self) - first
-        self.group_bounds.extend(bound + shift for bound in group_ends)
+        example_shift = len(self) - first
+        self.group_bounds.extend(bound + example_shift for bound in group_ends)
 
-        shift = len(self.ids) - other.bounds[first]
-        self.bounds.extend(bound + shift for bound in other.bounds[first + 1 : end + 1])
+        token_shift = len(self.ids) - other.bounds[first]
+        self.bounds.extend(bound + token_shift for bound in other.bounds[first + 1 : end + 1])
         tokens = slice(other.bounds[first], other.bounds[end])
         self.ids += other.ids[tokens]
         self.trained += other.trained[tokens]

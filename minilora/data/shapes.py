@@ -108,8 +108,10 @@ def prompt_turns(
             turn.is_context = True
     else:
         turns = [Turn("user", escape(as_text(cell)))]
+    if not others:
+        return turns
     last = turns[-1]
-    for name in dialects.EXTRAS if others else ():
+    for name in dialects.EXTRAS:
         extra = as_text(others.get(name))
         if extra.strip():
             last.text += ("\n\n" if last.text else "") + escape(extra)

@@ -21,7 +21,7 @@ from minilora.data.tokenizer import Tokenizer, readable
 from minilora.system.messages import note
 
 ROWS_AT_ONCE = 1024  # The tokenizer is much faster on many texts together.
-OBJECTS_IN_A_ROW = 40
+OBJECTS_IN_A_ROW = 40  # We allow each row this many before the garbage collector runs.
 SAMPLE_LENGTH = 2000  # characters
 
 Made = list[tuple[Example, int]]  # each example, with the length of its prompt
