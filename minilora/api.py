@@ -1,5 +1,6 @@
 """The ways in from Python. They call the same functions as the commands do."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from minilora.core.lora import LoRALinear
 from minilora.loading.description import describe
 from minilora.loading.loaded import Loaded, load_model
 from minilora.models.load import Family
-from minilora.options.checks import check_arguments
+from minilora.options.checks import check_arguments, take_names
 from minilora.options.config import TEMPLATES, options_of
 from minilora.options.sources import resolve
+from minilora.training.metrics import Function
 from minilora.training.objective import Objective
 from minilora.training.optim import MakeOptimizer
 from minilora.training.plugins import check_plugins
@@ -43,16 +45,15 @@ def train(
     model: str | Path | None = None,
     *,
     layer: type[LoRALinear] | None = None,
-    objective: Objective | None = None,
+    objective: str | Objective | None = None,
     optimizer: str | MakeOptimizer | None = None,
     family: Family | None = None,
+    metric: str | Function | Sequence[str | Function] | None = None,
     **options: Any,
 ) -> train_command.Result:
     """The `train` command. `options` are its flags, under the names that they have in TOML."""
-    options["model"] = model
-    if isinstance(optimizer, str):
-        options["optimizer"] = optimizer
-        optimizer = None
-    plugins = check_plugins(layer, objective, optimizer, family)
+    given = {"objective": objective, "optimizer": optimizer, "metric": metric}
+    options |= take_names(given) | {"model": model}
+    plugins = check_plugins(layer=layer, family=family, **given)
     config = resolve(check_arguments(options, options_of("train"), "train"), training=True)
     return train_command.train(config, plugins, Caller(from_python=True))

@@ -11,7 +11,8 @@ from typing import Any
 
 from minilora.commands.hints import Caller
 from minilora.errors import InputError, RunFailed, did_you_mean
-from minilora.options.checks import checked
+from minilora.options.checks import check_all, take_names
+from minilora.options.config import Config, options_of
 from minilora.options.flags import COMMANDS, parse
 from minilora.system.console import ReaderGone, guarded_streams
 from minilora.system.disk import Json
@@ -19,7 +20,7 @@ from minilora.system.messages import printable
 
 # Training has advice of its own, which depends on its settings.
 OUT_OF_MEMORY_ADVICE = {
-    "evaluate": "Lower --micro-tokens or --max-length, or use a smaller model.",
+    "evaluate": "Lower --micro-tokens, --max-length or --batch-size, or use a smaller model.",
     "generate": "Lower --batch-size or --max-new-tokens, or use a smaller model.",
     "merge": "Use --device cpu, or a machine with more memory.",
 }
@@ -32,12 +33,14 @@ def main(
     objective: Any = None,
     optimizer: Any = None,
     family: Any = None,
+    metric: Any = None,
 ) -> int:
     """Runs the command in `arguments`, or else in sys.argv. It returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A console may not show all text.
     words = sys.argv[1:] if arguments is None else [str(word) for word in arguments]
     given = {"layer": layer, "objective": objective, "optimizer": optimizer, "family": family}
+    given["metric"] = metric
     plugins = {kind: plugin for kind, plugin in given.items() if plugin is not None}
     with guarded_streams(writes_files=words[:1] in (["train"], ["merge"])):
         try:
@@ -70,9 +73,8 @@ def run(words: list[str], plugins: Json) -> None:
 
     given = parse(program, command, words[1:])
     caller = Caller(script_flags=flags_of_the_script(words) if plugins else None)
-    if isinstance(plugins.get("optimizer"), str):
-        name = checked("optimizer", plugins.pop("optimizer"), "main: optimizer")
-        given.setdefault("optimizer", name)
+    named = check_all(take_names(plugins), "main")
+    given = {name: value for name, value in named.items() if name in options_of(command)} | given
     run_command(command, given, plugins, caller)
 
 
@@ -104,6 +106,10 @@ def run_command(command: str, given: Json, plugins: Json, caller: Caller) -> Non
         checked_plugins = check_plugins(**plugins)
         if command == "train":
             module.train(resolve(given, training=True), checked_plugins, caller)
+        elif command == "evaluate":  # Some of its settings come from the run that it scores.
+            module.evaluate(given, checked_plugins)
+        elif command == "compare":
+            module.compare(given.pop("runs"), Config(**given))
         else:
             getattr(module, command)(resolve(given), checked_plugins)
     except (RuntimeError, MemoryError) as error:

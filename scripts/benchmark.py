@@ -2,6 +2,7 @@
 
 Each side runs in a process of its own, in turn, on the same tokens and from the same adapter.
 Flags that are not listed here go to minilora, and the peers follow --dtype, --quant and --device.
+With --objective dpo, the peer is TRL's DPOTrainer.
 """
 
 import argparse
@@ -147,6 +148,7 @@ def main() -> None:
     races = {"training": race_training, "generation": race_generation, "data": time_data}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--what", choices=races, default="training")
+    parser.add_argument("--objective", choices=("sft", "dpo"), default="sft")
     parser.add_argument("--model", default="smollm2-135m-instruct")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that is not")
@@ -161,8 +163,11 @@ def main() -> None:
         if not Path(checkout, "minilora/cli.py").is_file():
             parser.error(f"{checkout} has no minilora/cli.py. Make one with `git worktree add`.")
     flags = ["--model", options.model, "--batch-size", str(options.batch_size), *rest]
+    if options.objective == "dpo":
+        flags += ["--objective", "dpo"]
+        options.peers = [peer for peer in options.peers if peer == "trl"]
     job = {"flags": flags, "count": options.steps + 1, "rows": options.peft_rows}
-    job |= {"peers": options.peers, "checkouts": options.checkout}
+    job |= {"peers": options.peers, "checkouts": options.checkout, "objective": options.objective}
     with tempfile.TemporaryDirectory() as folder:
         races[options.what](job, Path(folder), options.rounds)
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,13 @@ def prepare(job: Json, folder: Path) -> Json:
     command("train", *flags, "--steps", 1, "--lr", LR, "--output", folder / "start")
     base = json.loads((folder / "start/adapter_config.json").read_text())["base_model_name_or_path"]
     size = int(flags[flags.index("--batch-size") + 1])
+    if job["objective"] == "dpo":
+        size *= 2  # --batch-size counts pairs.
     rows = command("preview", *flags)
     if len(rows) < size * job["count"]:
         sys.exit(f"The data has {len(rows)} examples. Lower --steps or --batch-size.")
     batches = [[Example(**row) for row in rows[n * size :][:size]] for n in range(job["count"])]
-    flops = count_flops(base, batches[1:], plan)
+    flops = count_flops(base, batches[1:], plan, job["objective"] == "dpo")
     side = 8192 if plan["device"].startswith("cuda") else 2048
     x = torch.randn(side, side, dtype=DTYPES[plan["dtype"]], device=plan["device"])
     rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(10))
@@ -59,7 +62,7 @@ def prepare(job: Json, folder: Path) -> Json:
     return facts | {"base": base, "batches": batches, "flops": flops, "matmul_rate": rate}
 
 
-def count_flops(base: str, batches: list, plan: Json) -> int:
+def count_flops(base: str, batches: list, plan: Json, in_pairs: bool) -> int:
     """A product takes 2 for each weight in forward, 2 for its input, and 2 more if it trains."""
     from minilora.core.adapt import linear_paths
     from minilora.core.batch import input_ids, share_prefixes
@@ -75,11 +78,16 @@ def count_flops(base: str, batches: list, plan: Json) -> int:
     attention_width = model.sizes.heads * model.sizes.head_dim * len(model.layers)
     flops = 0
     for batch in batches:
-        for examples, _ in World().passes([[example] for example in batch], plan["micro_tokens"]):
+        size = 2 if in_pairs else 1
+        groups = [batch[start : start + size] for start in range(0, len(batch), size)]
+        for examples, _ in World().passes(groups, plan["micro_tokens"]):
             ids, paths = share_prefixes([input_ids(example) for example in examples])
-            flops += len(ids) * (4 * frozen + 6 * plan["trainable"])
-            flops += sum(sum(example.trained) for example in examples) * 4 * head
-            flops += sum(len(path) ** 2 for path in paths) * 6 * attention_width
+            of_weights = len(ids) * frozen + sum(sum(e.trained) for e in examples) * head
+            of_lora = len(ids) * plan["trainable"]
+            of_attention = sum(len(path) ** 2 for path in paths) * attention_width
+            flops += 4 * of_weights + 6 * (of_lora + of_attention)
+            if in_pairs:  # The reference takes one more forward pass.
+                flops += 2 * (of_weights + of_lora + of_attention)
     return flops
 
 
@@ -123,11 +131,20 @@ def labels(ids: list[int], trained: list[bool]) -> list[int]:
     return [token if target else -100 for token, target in zip(ids, trained, strict=True)]
 
 
+def pair_tokens(chosen: list, rejected: list) -> Json:
+    ids, trained = chosen
+    return {
+        "prompt_ids": ids[: trained.index(True)],
+        "chosen_ids": list(compress(*chosen)),
+        "rejected_ids": list(compress(*rejected)),
+    }
+
+
 def trl(job: Json, folder: Path) -> None:
-    """SFTTrainer as it comes, but for the dtype, the order of rows and the schedule."""
+    """SFTTrainer or DPOTrainer as it comes, but for the dtype, the order of rows and the schedule."""
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -137,10 +154,22 @@ def trl(job: Json, folder: Path) -> None:
             if "loss" in logs:
                 log_step(folder, float(logs["loss"]), time.perf_counter() - self.began)
 
-    rows = [{"input_ids": e[0], "labels": labels(*e)} for batch in job["batches"] for e in batch]
-    settings = SFTConfig(
+    class GivenTokens(DPOTrainer):
+        """It would also train the template's line break after each answer, unlike our tokens."""
+
+        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+            return dataset
+
+    examples = [example for batch in job["batches"] for example in batch]
+    if job["objective"] == "dpo":
+        config, trainer = DPOConfig, GivenTokens
+        rows = list(map(pair_tokens, examples[::2], examples[1::2]))
+    else:
+        config, trainer = SFTConfig, SFTTrainer
+        rows = [{"input_ids": example[0], "labels": labels(*example)} for example in examples]
+    settings = config(
         str(folder / "trl"),
-        per_device_train_batch_size=len(job["batches"][0]),
+        per_device_train_batch_size=len(rows) // job["count"],
         max_steps=job["count"],
         max_length=None,
         learning_rate=LR,
@@ -153,9 +182,9 @@ def trl(job: Json, folder: Path) -> None:
         save_strategy="no",
         report_to="none",
     )
-    SFTTrainer(
+    trainer(
         peft_model(job, folder),
-        settings,
+        args=settings,
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(job["base"]),
         callbacks=[Clock()],

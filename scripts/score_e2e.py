@@ -1,55 +1,38 @@
-"""BLEU on the E2E NLG test set: greedy answers, lower-cased, against all references.
+"""BLEU on the E2E NLG test set. It is short for `evaluate --metric bleu` with E2E's columns.
 
-usage: score_e2e.py testset_w_refs.csv [FILE.toml] [flags of generate]
+usage: score_e2e.py testset_w_refs.csv [FILE.toml] [flags of evaluate]
 """
 
-import csv
+import io
 import json
-import subprocess
 import sys
 import tempfile
-from collections import defaultdict
-from itertools import zip_longest
+from contextlib import redirect_stdout
 from pathlib import Path
-
-
-def references(path: str) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        for row in csv.DictReader(file):
-            found[row["mr"]].append(row["ref"])
-    return found
-
-
-def answers(inputs: list[str], flags: list[str]) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        # An adapter's template reads `mr`; a whole model's chat template takes `prompt`.
-        rows = [{"mr": text, "prompt": text} for text in inputs]
-        (data := Path(folder, "inputs.json")).write_text(json.dumps(rows))
-        command = [sys.executable, str(Path(__file__).with_name("generate.py")), *flags]
-        result = subprocess.run([*command, "--data", data, "--json"], stdout=subprocess.PIPE)
-    if result.returncode:
-        sys.exit(result.returncode)
-    return [" ".join(json.loads(line)["response"].split()) for line in result.stdout.splitlines()]
 
 
 def main() -> int:
     if len(sys.argv) < 3:
         print(__doc__)
         return 0 if "--help" in sys.argv else 2
-    try:
-        import sacrebleu
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from minilora.cli import main as minilora
 
-        wanted = references(sys.argv[1])
-    except (ImportError, OSError, KeyError) as error:
-        need = "`pip install sacrebleu`, and a CSV file with mr and ref columns"
-        print(f"Cannot score {sys.argv[1]} ({error!r}). It needs {need}.", file=sys.stderr)
-        return 2
-    streams = list(zip_longest(*wanted.values()))  # None where an input has fewer references
-    score = sacrebleu.corpus_bleu(
-        answers(list(wanted), sys.argv[2:]), streams, lowercase=True
-    ).score
-    print(f"BLEU {score:.1f} on {len(wanted)} inputs")
+    flags = [*sys.argv[2:], "--data", sys.argv[1], "--response-template", "{ref}"]
+    if not any(
+        flag.startswith(("--adapter", "--prompt-template")) or flag.endswith(".toml")
+        for flag in flags
+    ):
+        # A whole model has its prompt's format in its chat template.
+        flags += ["--prompt-template", "{mr}", "--chat-template", "model"]
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as out:
+        predictions = Path(folder, "predictions.jsonl")
+        flags += ["--metric", "bleu", "--predictions", str(predictions), "--json"]
+        status = minilora(["evaluate", *flags])
+        if status:
+            return status
+        inputs = {json.loads(line)["prompt"] for line in predictions.read_text().splitlines()}
+    print(f"BLEU {json.loads(out.getvalue())['bleu']:.1f} on {len(inputs)} inputs")
     return 0
 
 

@@ -2,6 +2,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 from types import SimpleNamespace
@@ -71,6 +72,35 @@ def smollm2(monkeypatch):
 @pytest.fixture
 def data(tmp_path):
     return tiny.write_rows(tmp_path / "rows.jsonl", tiny.some_rows(24))
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    """A task that 40 steps learn, held-out rows with some wrong labels, and a scorer."""
+    label = {"a": "a b c 1", "b": "a b c 2"}
+    rows = [{"prompt": f"{n}{k}:", "completion": label[k]} for n in range(10) for k in "ab"]
+    prompts = [f"{n}{k}:" for n in "0123" for k in "ab"]
+    references = ["a b d 1", "a b c 3", "a b c 01", *(label[prompt[1]] for prompt in prompts[3:])]
+    held_out = [{"prompt": p, "completion": r} for p, r in zip(prompts, references, strict=True)]
+
+    def scores(answers):
+        import sacrebleu
+
+        pairs = list(zip(answers, references, strict=True))
+        numbers = [[re.findall(r"[1-9]\d*", text)[-1:] for text in pair] for pair in pairs]
+        return {
+            "exact": sum(a == b for a, b in pairs) / len(pairs),
+            "number": sum(a == b for a, b in numbers) / len(pairs),
+            "bleu": sacrebleu.corpus_bleu(answers, [references], lowercase=True).score,
+        }
+
+    return SimpleNamespace(
+        training=tiny.write_rows(tmp_path / "labelled.jsonl", rows),
+        held_out=tiny.write_rows(tmp_path / "held.jsonl", held_out),
+        prompts=prompts,
+        references=references,
+        scores=scores,
+    )
 
 
 @pytest.fixture

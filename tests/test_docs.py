@@ -8,8 +8,7 @@ import tiny
 
 import minilora
 from minilora.data import dialects
-from minilora.options.config import OPTIONS, flag, shown_default, words_of
-from minilora.options.flags import COMMANDS
+from minilora.options.config import ALL, OPTIONS, flag, shown_default, words_of
 from minilora.system.device import CARDS
 from minilora.system.hub import ALIASES
 
@@ -29,7 +28,7 @@ def option_rows():
         shown = f"`{shown_default(name)}`" if shown_default(name) else ""
         words = "; ".join(filter(None, [entry.metadata["help"], ", ".join(words_of(name))]))
         commands = entry.metadata["commands"]
-        used = "all" if len(commands) == len(COMMANDS) else ", ".join(commands)
+        used = "all" if commands == ALL.split() else ", ".join(commands)
         yield f"| `{flag(name)}` | {words} | {shown} | {used} |"
 
 

@@ -24,12 +24,14 @@ RECIPES = {  # the real model's config, and a row of its data
     "llama-7b-new-tokens": (LLAMA, ALPACA),
     "mistral-7b-alpaca": (MISTRAL, ALPACA),
     "e2e": (SMOLLM2, {"mr": "name[Oak]", "ref": "The Oak."}),
+    "banking77": (SMOLLM2, {"text": "Where is my card?", "category": "card_arrival"}),
 }
 
 
 def rows(row, tmp_path, repeat=1):
     last = list(row)[-1]
-    many = [row | {last: f"{n} " + row[last] * repeat} for n in range(16)]
+    row = row | {last: row[last] * repeat}
+    many = [{key: f"{n} {cell}" for key, cell in row.items()} for n in range(20)]
     return tiny.write_rows(tmp_path / "data.jsonl", many)
 
 
@@ -61,5 +63,5 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
     on_cpu = "tiled" if plan["dtype"] == "bf16" else "flash"
-    assert plan["fits"] and plan["attention"] == (on_cpu if name == "e2e" else "efficient")
+    assert plan["fits"] and plan["attention"] == (on_cpu if flags["device"] == "cpu" else "efficient")
     assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))

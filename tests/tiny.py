@@ -250,6 +250,20 @@ def their_loss(model, examples):
     return total / sum(sum(trained) for _, trained in examples)
 
 
+def their_answers(model, adapter, prompts, max_new_tokens):
+    """Greedy answers to prompts with no chat template, one at a time."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    wrapped = theirs(model, adapter)
+    spare = list(range(len(tokenizer), VOCAB))
+    options = {"max_new_tokens": max_new_tokens, "do_sample": False, "suppress_tokens": spare}
+    answers = []
+    for prompt in prompts:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        made = wrapped.generate(input_ids=ids, pad_token_id=EOS, **options)[0, ids.shape[1] :]
+        answers.append(tokenizer.decode(made).removesuffix("</s>"))
+    return answers
+
+
 def metrics(folder, key="loss"):
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [record for record in records if key in record]

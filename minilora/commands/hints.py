@@ -30,6 +30,10 @@ class Caller:
             return f"Call minilora.train() again, with output={str(folder)!r} and resume=True."
         return self.command("train", "--output", folder, "--resume")
 
+    def evaluate(self, option: str, folder: Path) -> str | None:
+        """It is None after minilora.train(), whose plug-ins no command would have."""
+        return None if self.from_python else self.command("evaluate", f"--{option}", folder)
+
     def generate(self, option: str, folder: Path, prompt: str, needed: dict[str, str]) -> str:
         """`option` is adapter or model. `needed` names the plug-ins that loading it takes."""
         if self.from_python and needed:

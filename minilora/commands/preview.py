@@ -14,6 +14,7 @@ from minilora.loading.description import describe
 from minilora.options.config import Config
 from minilora.system.messages import printable
 from minilora.training.plugins import Plugins
+from minilora.training.setup.goals import with_objective
 
 EXAMPLES_SHOWN = 3
 BARS = 8
@@ -21,7 +22,8 @@ LONGEST_BAR = 40
 
 
 def preview(config: Config, plugins: Plugins) -> None:
-    files = open_training_files(config, plugins.expand)
+    plugins = with_objective(plugins, config)
+    files = open_training_files(config, plugins.grouping)
     description = describe(config, plugins.family, files.shapes)
     examples = read_split(files, description).whole
     if config.json:

@@ -6,10 +6,20 @@ from pathlib import Path
 from minilora.commands.hints import Caller
 from minilora.data.tokenizer import readable
 from minilora.loading.loaded import Loaded
+from minilora.system.disk import Json
 from minilora.system.memory import GIB, peak_memory
 from minilora.system.messages import chose, note, printable
 from minilora.system.precision import NAMES
-from minilora.training.history import best_evaluation, curve
+from minilora.training.diagnosis import diagnose
+from minilora.training.history import (
+    best_evaluation,
+    curve,
+    evaluations,
+    held_out_curves,
+    shown,
+    skipped_steps,
+)
+from minilora.training.metrics import BUILT_IN
 from minilora.training.plan import Plan
 from minilora.training.report import count_parameters, prompt_to_try, sample_answer, sample_prompt
 from minilora.training.results import result_kind
@@ -59,42 +69,99 @@ def sample_answer_of(setup: Setup, loaded: Loaded) -> str | None:
 def print_summary(
     setup: Setup, plan: Plan, step: int, answer: str | None, folder: Path, caller: Caller
 ) -> None:
-    progress = setup.progress
-    peak = peak_memory(setup.device.kind)
-    if peak:
-        chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
-    if step < setup.hyper.steps:
-        note(f"Stopped at step {step}: no lower held-out loss for --patience steps.")
-    if not curve(progress.history, "grad_norm"):
-        note("Warning: every step overflowed while the loss scale settled. Train for longer.")
+    print_notes(setup, plan, step)
+    better = better_than_last(setup)
+    best_folder = folder / "best" if better else folder
+    if setup.config.json:
+        result = {"output": str(folder), "best": str(best_folder), "steps": step}
+        print(json.dumps(result | last_figures(setup)))
+        return
 
     kind = result_kind(setup.skeleton.model)
     option = "model" if kind == "model" else "adapter"
     lines = {}
-    losses = [point.value for point in curve(progress.history, "eval_loss")]
-    if losses:
-        lines["Held-out loss"] = f"{losses[0]:.4f} before, {losses[-1]:.4f} after"
     if answer is not None:
         prompt = readable(setup.description.tokenizer.decode(sample_prompt_of(setup)))
         lines["Prompt"] = repr(f"...{prompt[-300:]}" if len(prompt) > 300 else prompt)
-        lines["Answer before"] = repr(progress.answer_before or "")
+        lines["Answer before"] = repr(setup.progress.answer_before or "")
         lines["Answer after"] = repr(answer)
+    lines |= figure_lines(setup, step)
     lines[option.capitalize()] = str(folder)
-    best_folder = folder
-    if losses:
-        best = progress.kept or best_evaluation(progress.history)
-        if best.value < losses[-1]:
-            best_folder = folder / "best"
-            lines["Better"] = f"{best_folder}: step {best.step} had held-out loss {best.value:.4f}"
-
-    if setup.config.json:
-        result = {"output": str(folder), "best": str(best_folder), "steps": step}
-        print(json.dumps(result | {"eval_loss": losses[-1] if losses else None}))
-        return
+    if better:
+        lines["Better"] = f"{best_folder}: {better}"
+    width = max(13, *map(len, lines)) + 2
     for name, text in lines.items():
-        print(printable(f"{name:<15}{text}"))
+        print(printable(f"{name:<{width}}{text}"))
+
+    evaluate = caller.evaluate(option, best_folder)
+    if evaluate and len(setup.held_out):
+        print(printable(f"See the worst rows:\n  {evaluate}"))
     to_load = ("family", "layer") if kind == "custom adapter" else ("family",)
     needed = {role: name for role, name in setup.plugins.names().items() if role in to_load}
     print("Try it:")
     prompt = printable(prompt_to_try(setup.first_source, setup.description.form))
     print(printable(f"  {caller.generate(option, best_folder, prompt, needed)}"))
+
+
+def print_notes(setup: Setup, plan: Plan, step: int) -> None:
+    history = setup.progress.history
+    peak = peak_memory(setup.device.kind)
+    if peak:
+        chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
+    if step < setup.hyper.steps:
+        wanted = f"better {setup.first_metric}" if setup.first_metric else "lower held-out loss"
+        note(f"Stopped at step {step}: no {wanted} for --patience steps.")
+    if not curve(history, "grad_norm"):
+        note("Warning: every step overflowed while the loss scale settled. Train for longer.")
+        return
+    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr)
+    if diagnosis:
+        note(diagnosis)
+
+
+def figure_lines(setup: Setup, step: int) -> dict[str, str]:
+    history = setup.progress.history
+    lines = {}
+    for name, points in held_out_curves(history).items():
+        last = points[-1].value
+        text = f"{shown(name, points[0].value)} before, {shown(name, last)} after"
+        if (
+            setup.scoring
+            and name in ("exact", "number")
+            and BUILT_IN[name] in setup.scoring.metrics
+        ):
+            count = len(setup.scoring.questions)
+            text += f": {round(last * count):,} of {count:,} answers are right"
+        lines[f"Held-out {name}"] = text
+    skipped = skipped_steps(history)
+    scales = curve(history, "loss_scale")
+    if skipped or setup.precision.needs_scaler:
+        text = f"{skipped:,} of {step:,} steps overflowed, and were skipped"
+        if scales:
+            text += f"; the loss scale ended at {scales[-1].value:,.0f}"
+        lines["Skipped"] = text
+    return lines
+
+
+def last_figures(setup: Setup) -> Json:
+    history = setup.progress.history
+    figures: Json = {"eval_loss": None}
+    for name, points in held_out_curves(history).items():
+        figures[f"eval_{name}"] = points[-1].value
+    if skipped_steps(history) or setup.precision.needs_scaler:
+        figures["skipped_steps"] = skipped_steps(history)
+    return figures
+
+
+def better_than_last(setup: Setup) -> str | None:
+    """What best/ scored, if that is better than the last step."""
+    progress = setup.progress
+    metric = setup.first_metric
+    found = evaluations(progress.history, metric)
+    if not found:
+        return None
+    best = progress.kept or best_evaluation(progress.history, metric)
+    if best.merit <= found[-1].merit:
+        return None
+    score = f" and {metric} {shown(metric, best.score)}" if metric else ""
+    return f"step {best.step} had held-out loss {best.loss:.4f}{score}"

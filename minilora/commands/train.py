@@ -1,5 +1,6 @@
 """`train`: decide, plan, load, step to the end, and say what came of it."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,7 +25,9 @@ from minilora.training.log import check_tracker, open_log
 from minilora.training.loop import train_steps
 from minilora.training.monitor import Monitor
 from minilora.training.new_tokens import warn_if_unlearnt
+from minilora.training.plan import Plan
 from minilora.training.plugins import Plugins
+from minilora.training.scoring import held_out_scores, joined
 from minilora.training.setup.decide import Setup, set_up
 from minilora.training.setup.fit import advice, does_not_fit, find_remedy, plan_memory, take_budget
 from minilora.training.setup.outputs import begin_results
@@ -63,7 +66,7 @@ def plan_and_run(setup: Setup, folder: Folder | None, caller: Caller) -> Result:
     try:
         loaded, state, plan = start(setup, budget, plan)
         with catching_signals() as signals:
-            cause = run_steps(setup, loaded, state, folder, signals)
+            cause = run_steps(setup, loaded, state, plan, folder, signals)
             if cause and folder:
                 raise RunFailed(f"{cause} To go on:\n  {caller.resume(destination)}")
             if cause:
@@ -80,7 +83,12 @@ def plan_and_run(setup: Setup, folder: Folder | None, caller: Caller) -> Result:
 
 
 def run_steps(
-    setup: Setup, loaded: Loaded, state: TrainState, folder: Folder | None, signals: list[int]
+    setup: Setup,
+    loaded: Loaded,
+    state: TrainState,
+    plan: Plan,
+    folder: Folder | None,
+    signals: list[int],
 ) -> str | None:
     """It returns why the run stopped early, or None if it finished. Either way it is saved."""
     world = setup.world
@@ -90,7 +98,10 @@ def run_steps(
     steps = setup.hyper.steps
 
     def evaluate() -> dict[str, float]:
-        return evaluate_means(state.model, objective, setup.held_out, state.micro_tokens, world)
+        means = evaluate_means(state.model, objective, setup.held_out, state.micro_tokens, world)
+        if not setup.scoring or not math.isfinite(means["loss"]):
+            return means
+        return joined(means, held_out_scores(loaded, setup.scoring, plan.answers_at_once, world))
 
     try:
         results = begin_results(setup, loaded, folder) if folder else None
@@ -102,6 +113,7 @@ def run_steps(
                 history=history,
                 intervals=setup.intervals,
                 evaluate=evaluate if len(setup.held_out) else None,
+                metric=setup.first_metric,
                 asked_to_stop=lambda: any(world.gather(bool(signals))),
                 log=log,
                 results=results,

@@ -50,13 +50,17 @@ def unknown_shape(row: Row, templates: Templates, keeps_format: KeepsFormat) -> 
             "shows which tokenizer made them. Give the text that they were made from."
         )
     flags = None if any(templates) else suggested_flags(row, keeps_format)
+    if "chosen" in row.columns and "rejected" in row.columns:
+        remedy = "To train on that preference, add --objective dpo."
+        if flags:
+            remedy += f" To train on the chosen answers alone, add:\n  {flags}"
+        return row.error(f"the columns {found} hold a pair of answers. {remedy}")
     if flags is None:
         return row.error(
             f"the columns {found} are no known shape, and no guess at the prompt and the answer "
             "is safe. Rename them, or name them in templates as docs/data.md shows."
         )
-    offer = "To train on the chosen answers" if "chosen" in row.columns else "To read them"
-    return row.error(f"the columns {found} are no known shape. {offer}, add:\n  {flags}")
+    return row.error(f"the columns {found} are no known shape. To read them, add:\n  {flags}")
 
 
 def unused_label(row: Row, keeps_format: KeepsFormat) -> str | None:

@@ -25,6 +25,7 @@ UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 class Marked:
     texts: list[Pieces] = field(default_factory=list)
     prompts: list[int] = field(default_factory=list)  # a hash for each answer to a user's turn
+    asked: list[list[str]] = field(default_factory=list)  # for each text, what each answer is to
     is_cut: bool = False  # whether some answers were left out, as no example could reach them
 
 
@@ -71,8 +72,10 @@ def mark_answers(
         checked = index
         if not texts or not prompt.startswith(covered):
             texts.append([])
+            marked.asked.append([])
             covered = ""
         texts[-1] += [prompt[len(covered) :], answer]
+        marked.asked[-1].append(asked_before(turns, index))
         covered = prompt + answer
         if marked.prompts or any(earlier.role == "user" for earlier in turns[:index]):
             marked.prompts.append(hash(prompt))
@@ -85,6 +88,12 @@ def mark_answers(
     if texts and rendered.startswith(covered):
         texts[-1][-1] = rendered[len(covered) :]
     return marked
+
+
+def asked_before(turns: list[Turn], index: int) -> str:
+    while index > 0 and turns[index].role == "assistant":
+        index -= 1
+    return "" if turns[index].role == "assistant" else turns[index].text
 
 
 def split_turn(form: Format, render: Render, messages: list[Json], text: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from minilora.errors import InputError
 class Limits:
     max_length: int
     train_on: str  # response, last or all
+    keeps_text: bool = False  # A metric or a list of the worst rows needs it beside the tokens.
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Content:
     plain: str = ""
     texts: list[Pieces] = field(default_factory=list)
     prompts: list[int] = field(default_factory=list)  # as in Marked
+    whole: Marked | None = None  # the texts before they were clipped, if they are to be kept
     is_cut: bool = False
     trains: str = "marked"  # or "all", or "unmarked"
     shared: Shared | None = None
@@ -71,10 +73,13 @@ def from_text(text: str, form: Format, limits: Limits, events: Events) -> Conten
         return skipped(f"no {marker!r} for --answer-after", events)
     if not form.without_end(answer).strip():
         return skipped("no answer", events)
-    prompt = form.with_bos(prompt + marker)
-    marked = Marked([[prompt, form.with_end(answer), ""]], [hash(prompt)])
+    asked = prompt + marker
+    prompt = form.with_bos(asked)
+    marked = Marked([[prompt, form.with_end(answer), ""]], [hash(prompt)], [[asked]])
     content = clipped(marked, form, limits, "all" if limits.train_on == "all" else "marked")
     content.sample = answer
+    if limits.keeps_text:
+        content.whole = marked
     return content
 
 
@@ -100,6 +105,7 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
 
     mark = partial(mark_answers, form, chat, is_too_long=is_too_long, events=events)
     marked = mark(wanted)
+    of_wanted = marked
     trains = "all" if limits.train_on == "all" else "marked"
     if trains == "all" and excluded and not form.wording.version_1:
         # We mark the excluded answers instead, and train the rest. That takes one whole text.
@@ -114,6 +120,8 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
         return skipped(f"the prompt fills --max-length {limits.max_length}", events)
 
     content = clipped(marked, form, limits, trains)
+    if limits.keeps_text:
+        content.whole = of_wanted
     content.shared = Shared(chat.system, chat.tools, any(turn.reasoning for turn in turns))
     content.sample = turns[wanted[-1]].text
     if BREAK in "".join(chain.from_iterable(content.texts)):

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from minilora.core.batch import Example
 from minilora.data import dialects, version1
 from minilora.data.advice import KeepsFormat, unknown_shape, unused_label
 from minilora.data.conversation import Conversation, Escape, Events
@@ -21,13 +22,20 @@ from minilora.system.disk import Json
 from minilora.system.messages import chose, note
 
 
+class Grouping(NamedTuple):
+    """An objective's say in how rows are read."""
+
+    rows: Callable[[Json], list[Json]] | None = None  # its own rows for each row of a file
+    reason_to_skip: Callable[[list[Example]], str | None] | None = None
+
+
 @dataclass(frozen=True)
 class Reading:
     """How rows are to be read."""
 
     templates: Templates
     answers: bool = True  # Rows to generate from need none.
-    expand: Callable[[Json], list[Json]] | None = None  # an objective's own rows for each row
+    grouping: Grouping = Grouping()
     encoding: str | None = None
     version_1: bool = False
     keeps_format: KeepsFormat = list
@@ -89,17 +97,19 @@ def open_files(
         shape = source.shape
         optional = [column for column in shape.optional if column in source.first.columns]
         reason = f"{shape.name}, from {', '.join(dict.fromkeys(shape.columns + optional))}"
-        if reading.expand:
+        if reading.grouping.rows:
             reason += ", as the objective gives them"
         unused = unused_columns(source.first, shape)
         if unused:
             reason += f"; not used: {', '.join(map(shown_name, unused))}"
         shown = "the bundled, model-written sample" if path == SAMPLE else name
-        chose("data" if want is Want.TRAINING else "held-out data", shown, reason)
+        chose("held-out data" if want is Want.HELD_OUT else "data", shown, reason)
         if shape.text == "text" and reading.answers:
             warning = unused_label(source.first, reading.keeps_format)
             if warning:
                 note(warning)
+        if {"chosen", "rejected"} <= set(unused) and reading.answers:
+            note("To train on the preference for chosen over rejected, add --objective dpo.")
     return sources
 
 
@@ -132,7 +142,8 @@ def open_rows(rows: Iterator[Row], reading: Reading) -> Source:
 
 
 def members_of(row: Row, reading: Reading) -> list[Row]:
-    members = expanded(row, reading.expand) if reading.expand else [row]
+    expand = reading.grouping.rows
+    members = expanded(row, expand) if expand else [row]
     try:
         return [reading.prepare(member) for member in members]
     except InputError as error:

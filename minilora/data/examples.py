@@ -7,13 +7,14 @@ from itertools import groupby, pairwise
 
 from minilora.core.batch import Example
 from minilora.data.conversation import Shared
+from minilora.data.questions import RowText
 
 # Examples that stay together in every step and pass, such as DPO's two answers. Most are one alone.
 Group = list[Example]
 
 
-def digest(ids: array) -> int:
-    return int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest())
+def digest(content: array | bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 class Examples:
@@ -27,6 +28,8 @@ class Examples:
         self.digests = array("Q")
         self.prompt_digests = array("Q")
         self.last_prompt_digests = array("Q")  # For a chat, this is all before its last answer.
+        self.row_digests = array("Q")  # These are of the cells, so no model or format changes them.
+        self.texts: list[RowText] = []  # It stays empty unless the text is to be kept.
         self.shared: Shared | None = None  # It is None if there was no chat among the rows.
 
     def append(
@@ -35,6 +38,7 @@ class Examples:
         prompt_length: int = 0,
         starts_group: bool = True,
         prompts: Sequence[int] = (),
+        row_digest: int = 0,
     ) -> None:
         """`prompts` are hashes of its row's prompts. With none, its own tokens stand for them."""
         ids = array("i", example.ids)
@@ -49,6 +53,7 @@ class Examples:
         prompts = prompts or [digest(ids[:prompt_length] or ids)]
         self.prompt_digests.append(prompts[0] % 2**64)
         self.last_prompt_digests.append(prompts[-1] % 2**64)
+        self.row_digests.append(row_digest % 2**64)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -103,6 +108,11 @@ class Examples:
         self.digests += other.digests[first:end]
         self.prompt_digests += other.prompt_digests[first:end]
         self.last_prompt_digests += other.last_prompt_digests[first:end]
+        self.row_digests += other.row_digests[first:end]
+        self.texts += other.texts[first:end]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(bytes(self.digests) + self.trained).hexdigest()
+
+    def row_fingerprint(self) -> str:
+        return hashlib.sha256(array("Q", sorted(self.row_digests))).hexdigest()

@@ -20,9 +20,13 @@ class Row(NamedTuple):
     line: int | None
     columns: Json
 
-    def error(self, problem: str) -> InputError:
+    @property
+    def place(self) -> str:
         line = f" (line {self.line})" if self.line not in (None, self.number) else ""
-        return InputError(f"{self.file}, row {self.number}{line}: {problem}")
+        return f"{self.file}, row {self.number}{line}"
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {problem}")
 
 
 def column(name: object) -> str:

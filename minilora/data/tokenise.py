@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -13,9 +14,11 @@ from minilora.core.batch import Example
 from minilora.data.chat import Format
 from minilora.data.content import Content, Limits, content_of
 from minilora.data.conversation import Events, Shared, escaped
-from minilora.data.dataset import Entry, Source, each_entry
+from minilora.data.dataset import Entry, Grouping, Source, each_entry
 from minilora.data.encode import AT_ONCE, blocks, encode_marked, encode_plain
-from minilora.data.examples import Examples
+from minilora.data.examples import Examples, digest
+from minilora.data.questions import RowText
+from minilora.data.row import Row
 from minilora.data.tally import Tally
 from minilora.data.tokenizer import Tokenizer, readable
 from minilora.system.messages import note
@@ -23,9 +26,23 @@ from minilora.system.messages import note
 ROWS_AT_ONCE = 1024  # The tokenizer is much faster on many texts together.
 OBJECTS_IN_A_ROW = 40  # We allow each row this many before the garbage collector runs.
 SAMPLE_LENGTH = 2000  # characters
+DIGESTED_LENGTH = 2**16  # characters of a cell
 
-Made = list[tuple[Example, int]]  # each example, with the length of its prompt
-Chunk = list[tuple[Entry, list[Content]]]  # each entry, with the content of each of its members
+
+class Made(NamedTuple):
+    example: Example
+    prompt_length: int = 0
+    text_number: int = 0  # which of its content's texts it was made from
+
+
+class Unencoded(NamedTuple):
+    row: Row  # without its cells, which may be far longer than the part that is used
+    row_digest: int
+    members: list[Content]
+    events: Events
+
+
+Chunk = list[Unencoded]
 
 
 @contextmanager
@@ -47,21 +64,22 @@ def read_examples(
     tally = Tally()
     shared: Shared | None = None
     is_faithful = True
+    grouping = sources[0].reading.grouping
     bos = form.tokenizer.encode(form.tokenizer.bos)
     entries = islice(each_entry(sources), max_rows)
     entries_with_bar = tqdm(entries, "tokenising", unit=" rows", delay=1, disable=None)
 
     for chunk in chunks(entries_with_bar, form, limits):
-        contents = [content for _, members in chunk for content in members]
+        contents = [content for entry in chunk for content in entry.members]
         # Decoding is slow, so after the first rows we try the tokenizer on a few of each chunk.
         tried = contents if tally.rows == 0 else contents[::256]
         is_faithful = is_faithful and check_round_trip(tried, form.tokenizer)
         plain = iter(encode_plain([content.plain for content in contents if content.plain], form))
         marked = encode_marked([text for c in contents for text in c.texts], form.tokenizer)
-        for entry, members in chunk:
+        for entry in chunk:
             events = entry.events
             made = []
-            for content in members:
+            for content in entry.members:
                 if content.plain:
                     made.append(from_plain_text(next(plain), bos, limits.max_length, events))
                 else:
@@ -69,10 +87,12 @@ def read_examples(
                     made.append(from_marked(content, uncut, limits.max_length, events))
                 if made[-1] and content.shared:
                     shared = shared.narrowed(content.shared) if shared else content.shared
-            prompts = members[0].prompts if members and not form.wording.version_1 else []
-            events = add_entry(examples, made, prompts, events)
+            skips = reasons_to_skip(made, events, grouping)
+            if not skips:
+                add_entry(examples, entry, made, form.wording.version_1, limits.keeps_text)
             row = entry.row
-            tally.add(events, f"{row.file}:{row.number}" if len(sources) > 1 else str(row.number))
+            place = f"{row.file}:{row.number}" if len(sources) > 1 else str(row.number)
+            tally.add(skips or events, place)
 
     tally.report(sources[0].first.file, examples)
     if shared:
@@ -87,9 +107,9 @@ def chunks(
     chunk: Chunk = []
     size = 0
     for entry, source in entries:
+        row_digest = digest_of(entry.row)
         members = [content_of(row, source, form, limits, entry.events) for row in entry.members]
-        # Only the row's place is needed from here on, and its text may be far longer than its part.
-        chunk.append((Entry(entry.row._replace(columns={}), [], entry.events), members))
+        chunk.append(Unencoded(entry.row._replace(columns={}), row_digest, members, entry.events))
         for content in members:
             content.sample = content.sample[:SAMPLE_LENGTH]
             size += content.size
@@ -99,6 +119,11 @@ def chunks(
             size = 0
     if chunk:
         yield chunk
+
+
+def digest_of(row: Row) -> int:
+    cells = [str(cell)[:DIGESTED_LENGTH] for cell in row.columns.values()]
+    return digest("\0".join(cells).encode(errors="replace"))
 
 
 def check_round_trip(contents: list[Content], tokenizer: Tokenizer) -> bool:
@@ -117,18 +142,18 @@ def check_round_trip(contents: list[Content], tokenizer: Tokenizer) -> bool:
     return True
 
 
-def from_plain_text(ids: list[int], bos: list[int], max_length: int, events: Events) -> Made:
+def from_plain_text(ids: list[int], bos: list[int], max_length: int, events: Events) -> list[Made]:
     if len(bos) + len(ids) > max_length:
         events.append(f"divided into blocks of {max_length}, with nothing lost")
-    return [(block, 0) for block in blocks(ids, bos, max_length)]
+    return [Made(block) for block in blocks(ids, bos, max_length)]
 
 
 def from_marked(
     content: Content, uncut: Iterable[Example], max_length: int, events: Events
-) -> Made:
+) -> list[Made]:
     made = []
     is_cut = content.is_cut
-    for example in uncut:
+    for number, example in enumerate(uncut):
         ids = example.ids[:max_length]
         trained = example.trained[:max_length]
         is_cut = is_cut or any(example.trained[max_length:])
@@ -139,7 +164,7 @@ def from_marked(
             trained = [False] + [True] * (len(ids) - 1)
         if content.trains == "unmarked":
             trained = [False] + [not is_marked for is_marked in trained[1:]]
-        made.append((Example(ids, trained), prompt_length))
+        made.append(Made(Example(ids, trained), prompt_length, number))
 
     if content.texts and not made:
         events.append(f"skipped: the prompt fills --max-length {max_length}")
@@ -150,21 +175,38 @@ def from_marked(
     return made
 
 
-def add_entry(examples: Examples, made: list[Made], prompts: list[int], events: Events) -> Events:
-    """Add what the members of one entry made. Returns what is to be reported of that entry."""
+def reasons_to_skip(made: list[list[Made]], events: Events, grouping: Grouping) -> Events:
+    """`made` has the examples of each row that an objective gave for one row of a file."""
     if not made:
         return ["skipped by the objective"]
-    if len(made) == 1:
-        for example, prompt_length in made[0]:
-            examples.append(example, prompt_length, prompts=prompts)
-        return events
+    if len(made) > 1:
+        # An objective counts on getting exactly one example for each row that it gave.
+        skips = [event for event in events if event.startswith("skipped")]
+        if skips:
+            return skips[:1]
+        if any(len(member) > 1 for member in made):
+            return ["skipped: one of the objective's rows would become several examples"]
+    if grouping.reason_to_skip and made[0]:
+        reason = grouping.reason_to_skip([one.example for member in made for one in member])
+        if reason:
+            return [f"skipped: {reason}"]
+    return []
 
-    # An objective counts on getting exactly one example for each row that it gave.
-    skips = [event for event in events if event.startswith("skipped")]
-    if skips:
-        return skips[:1]
-    if any(len(member) > 1 for member in made):
-        return ["skipped: one of the objective's rows would become several examples"]
-    for index, [(example, prompt_length)] in enumerate(made):
-        examples.append(example, prompt_length, starts_group=index == 0, prompts=prompts)
-    return events
+
+def add_entry(
+    examples: Examples, entry: Unencoded, made: list[list[Made]], version_1: bool, keeps_text: bool
+) -> None:
+    prompts = [] if version_1 else entry.members[0].prompts
+    added = 0
+    for content, member in zip(entry.members, made, strict=True):
+        for example, prompt_length, number in member:
+            starts_group = len(made) == 1 or added == 0
+            # The examples of one row, such as the blocks of a long text, must be told apart.
+            examples.append(example, prompt_length, starts_group, prompts, entry.row_digest + added)
+            added += 1
+            whole = content.whole
+            if whole:
+                text = RowText(entry.row.place, whole.texts[number], whole.asked[number])
+                examples.texts.append(text)
+            elif keeps_text:
+                examples.texts.append(RowText(entry.row.place, [], []))

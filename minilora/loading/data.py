@@ -1,12 +1,11 @@
 """The options about data, turned into open files and examples."""
 
 import shlex
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from minilora.data.content import Limits
-from minilora.data.dataset import Reading, Source, open_files
+from minilora.data.dataset import Grouping, Reading, Source, open_files
 from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.data.held_out import choose_held_out
@@ -18,11 +17,8 @@ from minilora.formats.run_folder.listing import results_among
 from minilora.loading.description import Description
 from minilora.loading.format import row_templates
 from minilora.options.config import Config
-from minilora.system.disk import Json
 from minilora.system.hub import Repo
 from minilora.system.messages import note
-
-Expand = Callable[[Json], list[Json]] | None
 
 
 class TrainingFiles(NamedTuple):
@@ -40,11 +36,11 @@ class Split(NamedTuple):
     held_out: Examples
 
 
-def reading_of(config: Config, expand: Expand = None, answers: bool = True) -> Reading:
+def reading_of(config: Config, grouping: Grouping | None = None, answers: bool = True) -> Reading:
     return Reading(
         templates=row_templates(config),
         answers=answers,
-        expand=expand,
+        grouping=grouping or Grouping(),
         encoding=config.encoding,
         version_1=config.format_version == 1,
         keeps_format=partial(flags_that_keep_the_format, config),
@@ -61,19 +57,24 @@ def flags_that_keep_the_format(config: Config) -> list[str]:
     return ["--chat-template", "model"] if load_tokenizer(repo).chat_template else []
 
 
-def open_training_files(config: Config, expand: Expand) -> TrainingFiles:
-    reading = reading_of(config, expand)
+def open_training_files(config: Config, grouping: Grouping) -> TrainingFiles:
+    reading = reading_of(config, grouping)
     data = open_files(config.data, reading, results_among)
     if config.eval_data and config.eval_fraction is not None:
         unused = "--eval-data" if config.eval_fraction == 0 else "--eval-fraction"
         note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
     if not config.eval_data or config.eval_fraction == 0:
         return TrainingFiles(data, [])
-    want = Want.TO_SCORE if reading.version_1 else Want.HELD_OUT
-    eval_data = open_files(config.eval_data, reading, results_among, want)
-    if want is Want.HELD_OUT:
+    eval_data = open_held_out_files(config, grouping)
+    if not reading.version_1:
         check_held_out(config, data, eval_data)
     return TrainingFiles(data, eval_data)
+
+
+def open_held_out_files(config: Config, grouping: Grouping) -> list[Source]:
+    reading = reading_of(config, grouping)
+    want = Want.TO_SCORE if reading.version_1 else Want.HELD_OUT
+    return open_files(config.eval_data, reading, results_among, want)
 
 
 def check_held_out(config: Config, data: list[Source], eval_data: list[Source]) -> None:
@@ -87,8 +88,8 @@ def check_held_out(config: Config, data: list[Source], eval_data: list[Source]) 
             )
 
 
-def open_evaluation_files(config: Config, expand: Expand) -> list[Source]:
-    return open_files(config.data, reading_of(config, expand), results_among, Want.TO_SCORE)
+def open_evaluation_files(config: Config, grouping: Grouping) -> list[Source]:
+    return open_files(config.data, reading_of(config, grouping), results_among, Want.TO_SCORE)
 
 
 def open_prompt_files(config: Config) -> list[Source]:
@@ -96,20 +97,30 @@ def open_prompt_files(config: Config) -> list[Source]:
 
 
 def examples_from(
-    sources: list[Source], description: Description, max_rows: int | None = None
+    sources: list[Source],
+    description: Description,
+    max_rows: int | None = None,
+    keeps_text: bool = False,
 ) -> Examples:
-    limits = Limits(description.max_length, description.config.train_on)
+    limits = Limits(description.max_length, description.config.train_on, keeps_text)
     examples = read_examples(sources, description.form, limits, max_rows)
     if description.tokenizer.size > description.vocab:
         check_token(max(examples.ids), description)
     return examples
 
 
-def read_split(files: TrainingFiles, description: Description) -> Split:
+def read_split(files: TrainingFiles, description: Description, keeps_text: bool = False) -> Split:
+    """With `keeps_text`, the held-out examples have their text beside their tokens."""
     config = description.config
-    whole = examples_from(files.data, description, config.max_rows)
-    eval_data = examples_from(files.eval_data, description) if files.eval_data else None
-    training, held_out = choose_held_out(whole, eval_data, config.eval_fraction, config.seed)
+    whole = examples_from(
+        files.data, description, config.max_rows, keeps_text and not files.eval_data
+    )
+    eval_data = None
+    if files.eval_data:
+        eval_data = examples_from(files.eval_data, description, keeps_text=keeps_text)
+    seed = config.seed if config.split_seed is None else config.split_seed
+    training, held_out = choose_held_out(whole, eval_data, config.eval_fraction, seed)
+    training.texts = []
     return Split(whole, training, held_out)
 
 

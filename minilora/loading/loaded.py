@@ -20,7 +20,7 @@ from minilora.loading.description import Description
 from minilora.loading.saving import output_request, write_adapter, write_model
 from minilora.loading.skeleton import fill_layers, make_skeleton, open_base, set_compute
 from minilora.models.decoder import Decoder, evaluating
-from minilora.models.sampling import Sampling, new_tokens
+from minilora.models.sampling import DEFAULT_NEW_TOKENS, Sampling, new_tokens
 from minilora.options.checks import check_arguments
 from minilora.options.config import Config
 from minilora.system.device import choose_device
@@ -103,7 +103,8 @@ def load_model(
 
 
 def sampling_of(config: Config) -> Sampling:
-    return Sampling(config.max_new_tokens, config.temperature, config.top_p, config.batch_size)
+    max_new_tokens = config.max_new_tokens or DEFAULT_NEW_TOKENS
+    return Sampling(max_new_tokens, config.temperature, config.top_p, config.batch_size)
 
 
 def prompt_ids(description: Description, prompt: Any, number: int) -> list[int]:

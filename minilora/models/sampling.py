@@ -13,6 +13,8 @@ from minilora.core.kernels import on_device
 from minilora.errors import InputError, RunFailed
 from minilora.models.decoder import Decoder
 
+DEFAULT_NEW_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -52,7 +52,7 @@ def checked_text(name: str, text: str, where: str) -> str:
             raise InputError(
                 f"{where} is {text!r}, which is no encoding. Use a name such as utf-8 or cp1252."
             ) from None
-    return checked_path(text, where) if name in (*FILE_OPTIONS, "output") else text
+    return checked_path(text, where) if name in (*FILE_OPTIONS, "output", "predictions") else text
 
 
 def checked_path(text: str, where: str) -> str:
@@ -134,6 +134,17 @@ def check_arguments(arguments: Json, allowed: Sequence[str], function: str) -> J
         if name not in allowed:
             raise InputError(f"{function} does not take {name}. It takes {', '.join(allowed)}.")
     return given
+
+
+def take_names(plugins: Json) -> Json:
+    """Takes out the plug-ins that only name built-in ones. They are settings like any other."""
+    settings = {}
+    for kind in ("objective", "optimizer", "metric"):
+        value = plugins.get(kind)
+        entries = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(entry, str) for entry in entries):
+            settings[kind] = plugins.pop(kind)
+    return settings
 
 
 def check_stored(values: Json, source: Path) -> Json:

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from minilora.formats.version import FORMAT_VERSION
 
-# The commands that an option belongs to.
+# The commands that an option belongs to. ALL are those that take a model.
 ALL = "train evaluate generate preview merge"
 DATA = "train evaluate generate preview"
 RUNS = "train evaluate generate"
@@ -46,6 +46,8 @@ class Config:
     eval_fraction: float | None = option(
         None, "train preview", "share of --data to hold out; 0 turns evaluation off "
         "(0.05, at most 200 rows)", most=1, ends="[)")
+    split_seed: int | None = option(
+        None, "train preview", "seed of which rows are held out (--seed)", most=2**32)
     encoding: str | None = option(None, DATA, "of the data files, such as cp1251 (detected)")
     prompt_template: str | None = option(None, ALL, "{column} pattern of the prompt (detected)")
     response_template: str | None = option(None, DATA, "{column} pattern of the answer (detected)")
@@ -74,8 +76,12 @@ class Config:
     unfreeze: Names = option((), "train", "modules to train whole, by name, or all")
     add_tokens: Names = option((), "train preview", "new tokens, whose rows are trained")
 
+    objective: Literal["sft", "dpo"] = option(
+        "sft", "train evaluate preview", "learn the answers, or to prefer chosen to rejected")
+    beta: float = option(
+        0.1, "train evaluate", "for dpo; a higher one stays nearer the start", ends="(]")
     batch_size: int = option(
-        16, "train generate", "examples in an optimiser step, over all processes", 1)
+        16, RUNS, "examples or pairs in a step, over all processes; rows answered at once", 1)
     micro_tokens: int | Literal["auto"] = option(
         "auto", "train evaluate", "most tokens in a pass; a longer row goes alone", 1)
     checkpointing: Literal["auto", "on", "off"] = option(
@@ -84,7 +90,8 @@ class Config:
         None, "train", "GiB to stay within; on CPU, peak resident size (what is free)", ends="(]")
     steps: int | None = option(None, "train", "optimiser steps; wins over --epochs", 1)
     epochs: float = option(1, "train", "passes over the data", ends="(]")
-    lr: float = option(2e-4, "train", "peak learning rate")
+    lr: float | Literal["auto"] = option(
+        2e-4, "train", "peak learning rate; auto takes it from the model's width")
     schedule: Literal["cosine", "linear", "constant"] = option(
         "cosine", "train", "how the rate falls after warm-up")
     warmup: float = option(0.03, "train", "warm-up steps, or a share of all steps if below 1")
@@ -94,16 +101,22 @@ class Config:
     optimizer: Literal["adamw", "adamw8bit", "paged-adamw8bit", "lion", "lion8bit"] = option(
         "adamw", "train", "optimiser")
 
+    metric: Names = option(
+        (), "train evaluate", "score answers by exact, number or bleu; the first picks best/")
+    predictions: str | None = option(
+        None, "evaluate", "file to write, with each row's loss, answer and scores")
     eval_every: int | None = option(
         None, "train", "steps between evaluations; 0 for first and last only "
         "(a tenth of the run, at least 50)")
     save_every: int | None = option(
         None, "train", "steps between checkpoints, beside the one every 10 minutes")
     patience: int | None = option(
-        None, "train", "stop once held-out loss has not improved for this many steps", 1)
-    output: str | None = option(None, "train merge", "folder to write (a new one under runs/)")
+        None, "train", "stop once best/ has not improved for this many steps", 1)
+    output: str | None = option(
+        None, "train merge compare", "folder to write (a new one under runs/); compare's picture")
     resume: bool = option(False, "train", "continue the run in --output")
-    overwrite: bool = option(False, "train merge", "replace earlier results in --output")
+    overwrite: bool = option(
+        False, "train evaluate merge compare", "replace what is at --output or --predictions")
     dry_run: bool = option(False, "train", "print the plan and stop; reads no weights")
     compile: bool = option(False, "train", "fuse the norms and MLPs with torch.compile")
     shard: bool = option(False, "train", "under torchrun, spread the frozen layers over the ranks")
@@ -114,8 +127,9 @@ class Config:
     temperature: float = option(0, "generate", "0 is greedy; above 0 samples")
     top_p: float = option(
         1, "generate", "sample from the likeliest tokens that hold this mass", most=1, ends="(]")
-    max_new_tokens: int = option(256, "generate", "longest answer", 1)
-    json: bool = option(False, DATA, "print results as JSON")
+    max_new_tokens: int | None = option(
+        None, RUNS, "longest answer (256; for a metric, it may follow the references)", 1)
+    json: bool = option(False, DATA + " compare", "print results as JSON")
 
     # This is no flag. A run records the names of its plug-ins here, so that none is forgotten.
     plugins: dict[str, str] | None = None

@@ -26,7 +26,8 @@ from minilora.system.messages import chose, note
 
 COMMANDS = {
     "train": "Train a LoRA adapter.",
-    "evaluate": "Measure the loss on a data file.",
+    "evaluate": "Score a run's held-out rows or a data file, and show the worst rows.",
+    "compare": "Put the settings, scores and curves of runs side by side.",
     "generate": "Answer a prompt or a file of prompts, or chat.",
     "merge": "Fold an adapter into its model.",
     "preview": "Show the tokens that training would see and learn.",
@@ -42,12 +43,15 @@ def parser_for(program: str, command: str) -> Parser:
     """It knows every command's flags, so that one command line or file can serve them all."""
     parser = Parser(
         prog=f"{program} {command}",
-        usage="%(prog)s [FILE.toml] [flags]",
+        usage=f"%(prog)s {'RUN...' if command == 'compare' else '[FILE.toml]'} [flags]",
         description=COMMANDS[command],
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("file", nargs="?", help="TOML whose keys are the flags' names; flags win")
+    if command == "compare":
+        parser.add_argument("runs", nargs="*", metavar="RUN", help="a folder that train wrote")
+    else:
+        parser.add_argument("file", nargs="?", help="TOML with the flags' names as keys; flags win")
     own = options_of(command)
     for name in OPTIONS:
         text = help_text(name) if name in own else argparse.SUPPRESS
@@ -86,6 +90,10 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
     found, rest = parser_for(program, command).parse_known_args(arguments)
     flags = vars(found)
     file = flags.pop("file", None)
+    runs = flags.pop("runs", [])
+    if command == "compare":  # A run may also stand after a flag.
+        runs += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
     check_leftovers(command, file, rest)
 
     given = read_toml(Path(checked_path(file, "The TOML file")).expanduser()) if file else {}
@@ -94,6 +102,9 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
     if "data" in flags:
         given.pop("format_version", None)  # With other data, this repeats no earlier run.
     given |= {name: checked(name, value, flag(name)) for name, value in flags.items()}
+    holds_none_out = "eval_fraction" in flags and given["eval_fraction"] == 0
+    if holds_none_out and "metric" not in flags and given.pop("metric", None):
+        note(f"The metric in {file} is not used, since --eval-fraction 0 holds no rows out.")
     if command != "train":
         given.pop("plugins", None)  # An adapter's own files say which ones it needs.
         if given.get("dry_run"):
@@ -104,6 +115,8 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
     given = {name: value for name, value in given.items() if name not in unused}
     if file and "output" in given and "output" not in flags:
         given["output"] = output_of(Path(file).expanduser(), given)
+    if command == "compare":
+        given["runs"] = [checked_path(run, "A run") for run in runs]
     return given
 
 

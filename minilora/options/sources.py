@@ -35,10 +35,15 @@ def resolve(given: Json, training: bool = False) -> Config:
 
 
 def from_sample(given: Json) -> Json:
-    settings = {name: value for name, value in SAMPLE_SETTINGS.items() if name not in given}
+    settings: Json = {name: value for name, value in SAMPLE_SETTINGS.items() if name not in given}
+    shown = [f"{flag(name)} {value}" for name, value in settings.items()]
+    # A run that is resumed or repeated keeps what it had, and other rows may have no answers.
+    decided = given.keys() & {"metric", "format_version", "eval_data", "max_rows", "text_template"}
+    if not decided and given.get("eval_fraction") != 0:
+        settings["metric"] = ("exact",)
+        shown.append("--metric exact")
     if settings:
-        shown = " ".join(f"{flag(name)} {value}" for name, value in settings.items())
-        chose("settings", shown, "the bundled sample's own")
+        chose("settings", " ".join(shown), "the bundled sample's own")
     return settings
 
 

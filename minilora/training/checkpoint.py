@@ -14,7 +14,8 @@ from minilora.formats.run_folder.listing import read_listing
 from minilora.formats.run_folder.owner import Folder
 from minilora.formats.version import check_version
 from minilora.system.disk import Json, reading
-from minilora.training.history import Point
+from minilora.system.memory import peak_memory
+from minilora.training.history import Evaluation
 from minilora.training.state import TrainState
 
 FILE = Path(names.CHECKPOINT)
@@ -31,6 +32,7 @@ class Origin:
     adapter: dict[str, str] = field(default_factory=dict)  # fingerprints of the one it started from
     date: str | None = None  # Some chat templates write it.
     dtype: str | None = None
+    held_out: Json = field(default_factory=dict)  # a count and a fingerprint of the rows themselves
 
     def to_json(self) -> Json:
         return {
@@ -40,6 +42,7 @@ class Origin:
             "adapter": self.adapter,
             "date": self.date,
             "dtype": self.dtype,
+            "held_out": self.held_out,
         }
 
 
@@ -52,11 +55,14 @@ class Progress:
     split: tuple[int, bool] | None = None  # the tokens in a pass, and whether it is checkpointed
     untrained: list[int] = field(default_factory=list)  # the tokens that the base never learnt
     answer_before: str | None = None
+    peak_memory: int = 0  # bytes, also before a resume
+    start_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # what an objective saw
     # What best/ holds. It can change after a checkpoint, so it has a record of its own.
-    kept: Point | None = None
+    kept: Evaluation | None = None
 
 
 def save_checkpoint(folder: Folder, progress: Progress, state: TrainState) -> None:
+    progress.peak_memory = max(progress.peak_memory, peak_memory(state.model.device.type))
     contents = {
         "format_version": VERSION,
         **progress.origin.to_json(),
@@ -64,6 +70,8 @@ def save_checkpoint(folder: Folder, progress: Progress, state: TrainState) -> No
         "split": (state.micro_tokens, state.model.checkpointing),
         "untrained": progress.untrained,
         "answer_before": progress.answer_before,
+        "peak_memory": progress.peak_memory,
+        "start_weights": progress.start_weights,
         **state.state_dict(),
     }
     with folder.writing(names.CHECKPOINT) as aside, open(aside, "wb") as file:
@@ -83,24 +91,35 @@ def load_checkpoint(folder: Path) -> tuple[Progress, Json]:
         version = saved["format_version"]
     check_version(version, path, VERSION)
     with reading(path, remedy):
-        origin = Origin(
-            settings=saved["settings"],
-            data=saved["data"],
-            base=saved.get("base", {}),
-            adapter=saved.get("adapter", {}),
-            date=saved["date"],
-            dtype=saved["dtype"],
-        )
-        history = saved["history"]
-        split = saved["split"]
-        progress = Progress(origin, history, split, saved["untrained"], saved["answer_before"])
+        progress = progress_in(saved)
         train_state = {
-            "step": saved["step"] if "step" in saved else history[-1]["step"],
+            "step": saved["step"] if "step" in saved else progress.history[-1]["step"],
             "weights": saved["weights"],
             "optimizer": saved["optimizer"],
             "scaler": saved["scaler"],
         }
     return progress, train_state
+
+
+def progress_in(saved: Json) -> Progress:
+    origin = Origin(
+        settings=saved["settings"],
+        data=saved["data"],
+        base=saved.get("base", {}),
+        adapter=saved.get("adapter", {}),
+        date=saved["date"],
+        dtype=saved["dtype"],
+        held_out=saved.get("held_out", {}),
+    )
+    return Progress(
+        origin=origin,
+        history=saved["history"],
+        split=saved["split"],
+        untrained=saved["untrained"],
+        answer_before=saved["answer_before"],
+        peak_memory=saved.get("peak_memory", 0),
+        start_weights=saved.get("start_weights", {}),
+    )
 
 
 def remedy_for_damage(folder: Path) -> str:

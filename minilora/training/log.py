@@ -19,8 +19,9 @@ from minilora.errors import InputError
 from minilora.formats.run_folder import names
 from minilora.formats.run_folder.owner import Folder
 from minilora.system.disk import Json
-from minilora.training.history import curve
-from minilora.training.plot import loss_svg
+from minilora.system.messages import printable
+from minilora.training.history import curve, held_out_curves, shown
+from minilora.training.plot import curves_svg
 
 Write = Callable[[Json], None]
 QUIET_SECONDS = 10  # between redrawn pictures, and between lines when there is no terminal
@@ -111,11 +112,12 @@ def display(folder: Folder, history: list[Json], steps_done: int, steps: int) ->
         step = record["step"]
         if "eval_loss" in record:
             tqdm.write(
-                f"step {step}/{steps}: held-out {loss_text(record['eval_loss'])}", sys.stderr
+                printable(f"step {step}/{steps}: held-out {figures_text(record)}"), sys.stderr
             )
             draw(folder, history)
             return
-        text = f"{loss_text(record['loss'])}, {record['tokens'] / record['seconds']:,.0f} tokens/s"
+        speed = record["tokens"] / record["seconds"]
+        text = f"loss {shown('loss', record['loss'])}, {speed:,.0f} tokens/s"
         if "skipped" in record:
             text += ", skipped (overflow)"
         bar.set_postfix_str(text, refresh=False)
@@ -133,10 +135,14 @@ def display(folder: Folder, history: list[Json], steps_done: int, steps: int) ->
         yield write
 
 
-def loss_text(loss: float | None) -> str:
-    return "loss not finite" if loss is None else f"loss {loss:.4f}"
+def figures_text(evaluation: Json) -> str:
+    figures = [key.removeprefix("eval_") for key in evaluation if key != "step"]
+    return ", ".join(f"{name} {shown(name, evaluation[f'eval_{name}'])}" for name in figures)
 
 
 def draw(folder: Folder, history: list[Json]) -> None:
-    curves = {"training": curve(history, "loss"), "held-out": curve(history, "eval_loss")}
-    folder.write(names.PLOT, loss_svg(curves))
+    scores = held_out_curves(history)
+    losses = {"training": curve(history, "loss"), "held-out": scores.pop("loss", [])}
+    # An empty first curve leaves the held-out one its colour.
+    panels = {name: {"training": [], "held-out": points} for name, points in scores.items()}
+    folder.write(names.PLOT, curves_svg({"loss": losses} | panels))

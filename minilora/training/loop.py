@@ -99,6 +99,7 @@ def train_step(
 
     # The scaler halves its scale after an overflow, and doubles it after many good steps.
     # So an overflow is normal, unless there is no scale left to lower.
+    loss_scale = scaler.get_scale()
     scaler.update()
     if finite or scaler.get_scale() > LOWEST_SCALE:
         state.incurable_overflows = 0
@@ -115,6 +116,8 @@ def train_step(
         "trained_tokens": sum(sum(example.trained) for example in examples),
         "seconds": time.perf_counter() - began,
     }
+    if scaler.is_enabled():
+        record.setdefault("loss_scale", loss_scale)
     if not finite:
         record["skipped"] = True
     return record

@@ -33,6 +33,15 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """What a metric has the model answer at each evaluation."""
+
+    prompts: int
+    longest_prompt: int
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
 class Footprint:
     fixed: dict[str, float]  # the bytes that do not depend on how a step is split
     layers: list[Kept]  # what each layer keeps outside attention
@@ -42,6 +51,7 @@ class Footprint:
     vocab: int
     device_kind: str
     itemsize: int  # of the compute dtype
+    generation: Generation | None = None
 
     def pass_bytes(self, examples: list[Example], checkpointing: bool) -> float:
         """What one pass keeps for backward, plus what is in flight."""
@@ -73,6 +83,22 @@ class Footprint:
             inputs = len(trained) * self.itemsize * slots * sizes.hidden
             return inputs + 2 * in_flight + masks + logits
         return sum(trained) + in_flight + masks + logits
+
+    def generation_bytes(self, rows: int) -> float:
+        """What answering `rows` prompts at once takes. No layer keeps anything but its cache."""
+        if self.generation is None:
+            return 0
+        sizes = self.sizes
+        prompt = self.generation.longest_prompt
+        capacity = min(prompt + self.generation.max_new_tokens, sizes.positions)
+        cache_of_layer = self.itemsize * rows * capacity * 2 * sizes.kv_heads * sizes.head_dim
+        cache = cache_of_layer * (len(self.layers) + 1)  # A layer's is copied when a row ends.
+        per_token = max(kept.per_token for kept in self.layers)
+        per_token += self.itemsize * 3 * sizes.heads * sizes.head_dim  # q, k and v, laid out again
+        if self.pattern.kernel == "math":
+            per_token += 2 * 4 * sizes.heads * prompt  # the scores and their softmax, in fp32
+        logits = 2 * self.itemsize * rows * self.vocab
+        return cache + rows * prompt * per_token + logits
 
 
 def measure(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from minilora.errors import RunFailed
 from minilora.system.disk import Json
 from minilora.system.signals import ignoring_signals
-from minilora.training.history import Point, best_evaluation, ends_in_evaluation
+from minilora.training.history import best_evaluation, ends_in_evaluation
 from minilora.training.loop import finite_or_none
 from minilora.training.results import Results
 from minilora.training.state import TrainState
@@ -32,6 +32,7 @@ class Monitor:
     history: list[Json]
     intervals: Intervals
     evaluate: Callable[[], dict[str, float]] | None  # None if no rows are held out
+    metric: str | None  # the one that picks best/
     asked_to_stop: Callable[[], bool]
     log: Callable[[Json], None]
     results: Results | None  # None on all processes but the first
@@ -95,7 +96,7 @@ class Monitor:
         if record["eval_loss"] is None:
             raise self.divergence()
         if self.results:
-            self.results.save_if_best(Point(step, record["eval_loss"]))
+            self.results.save_if_best(self.metric)
 
     def check_last_step(self) -> None:
         """If its loss was not finite, only a held-out loss can show that the weights are sound."""
@@ -109,7 +110,7 @@ class Monitor:
         patience = self.intervals.patience
         if not patience or not ends_in_evaluation(self.history):
             return False
-        return self.state.step - best_evaluation(self.history).step >= patience
+        return self.state.step - best_evaluation(self.history, self.metric).step >= patience
 
     def save_checkpoint(self) -> None:
         if self.results:

@@ -22,6 +22,10 @@ class Objective:
         """The rows to make examples of. Those of one call stay together, in this order."""
         return [row]
 
+    def reason_to_skip(self, examples: list[Example]) -> str | None:
+        """Why the examples of one row are not to be trained, if that is so. It is reported."""
+        return None
+
     def start(self, loaded: Loaded) -> None:
         """It is called once, with the model as the run began, before any loss is asked for."""
 

@@ -14,6 +14,7 @@ from minilora.training.schedule import Hyperparameters, step_indices
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
 HEAP_HOLES = 0.1 * GIB  # what a heap loses by keeping freed memory, which is faster
 SMALLEST_PASS = 64
+MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
 
 
 class PassSetting(NamedTuple):
@@ -27,6 +28,7 @@ class Plan:
     checkpointing: bool
     uses: dict[str, float]  # the bytes for each purpose
     limit: float
+    answers_at_once: int = 1
 
     @property
     def peak(self) -> float:
@@ -70,6 +72,14 @@ def candidates(
     return sorted(settings, key=lambda setting: setting.micro_tokens < tiny)
 
 
+def answers_at_once(footprint: Footprint, room: float) -> int:
+    assert footprint.generation is not None
+    rows = min(footprint.generation.prompts, MOST_ANSWERS[footprint.device_kind])
+    while rows > 1 and footprint.generation_bytes(rows) > room:
+        rows //= 2
+    return rows
+
+
 def choose_plan(
     footprint: Footprint, shares: list[list[Group]], settings: list[PassSetting], limit: float
 ) -> Plan:
@@ -82,10 +92,15 @@ def choose_plan(
                 examples = [example for group in groups for example in group]
                 activations = max(activations, footprint.pass_bytes(examples, checkpointing))
         uses = footprint.fixed | {"activations": activations}
+        rows = 1
+        if footprint.generation:
+            # Generation runs between steps, so it takes over the memory of their activations.
+            rows = answers_at_once(footprint, limit / MARGIN - sum(footprint.fixed.values()))
+            uses["generation"] = max(0, footprint.generation_bytes(rows) - activations)
         # A heap that keeps freed memory can outgrow the plan by half, so it needs room to spare.
         if footprint.device_kind == "cpu" and 2 * (sum(uses.values()) + HEAP_HOLES) < limit:
             uses["heap"] = HEAP_HOLES
-        plan = Plan(micro_tokens, checkpointing, uses, limit)
+        plan = Plan(micro_tokens, checkpointing, uses, limit, rows)
         if plan.fits:
             return plan
         plans.append(plan)

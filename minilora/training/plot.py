@@ -1,15 +1,20 @@
-"""Loss curves as an SVG picture."""
+"""Curves as an SVG picture: a panel for the loss, and below it one for each score."""
 
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
 from statistics import fmean
 
-Curve = Sequence[tuple[int, float]]  # each step with its loss
+from minilora.system.messages import printable
+
+Curve = Sequence[tuple[int, float]]  # each step with its value
 COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#666666")
+DASHES = ("none", "6 3", "2 2")  # These tell curves apart once the colours are used up.
 WIDTH = 720
-HEIGHT = 400
-# The edges of the frame inside the picture.
+HEIGHT = 400  # of one panel
+LEGEND_LINE = 18
+LETTER_WIDTH = 7.5
+# The edges of the frame inside the first panel.
 LEFT = 60
 RIGHT = 700
 TOP = 40
@@ -21,8 +26,8 @@ def thinned(curve: Curve, most: int = 400) -> Curve:
     size = math.ceil(len(curve) / most)
     points = []
     for start in range(0, len(curve), size):
-        steps, losses = zip(*curve[start : start + size], strict=True)
-        points.append((steps[-1], fmean(losses)))
+        steps, values = zip(*curve[start : start + size], strict=True)
+        points.append((steps[-1], fmean(values)))
     return points
 
 
@@ -37,43 +42,79 @@ def ticks(low: float, high: float, least_gap: float) -> list[float]:
 
 
 def label(x: float, y: float, text: str, anchor: str = "middle", colour: str = "#333") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'
+    content = escape(printable(text))
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{content}</text>'
 
 
-def loss_svg(curves: Mapping[str, Curve]) -> str:
-    curves = {name: thinned(curve) for name, curve in curves.items() if curve}
-    points = [point for curve in curves.values() for point in curve] or [(1, 1.0)]
-    steps, losses = zip(*points, strict=True)
+def colour_of(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def stroke(index: int) -> str:
+    dashes = DASHES[index // len(COLOURS) % len(DASHES)]
+    return f'fill="none" stroke="{colour_of(index)}" stroke-width="1.5" stroke-dasharray="{dashes}"'
+
+
+def panel(title: str, curves: list[Curve], offset: int) -> list[str]:
+    """It lies `offset` below the first panel."""
+    top = TOP + offset
+    bottom = BOTTOM + offset
+    curves = [thinned(curve) if curve else [] for curve in curves]
+    points = [point for curve in curves for point in curve] or [(1, 1.0)]
+    steps, values = zip(*points, strict=True)
     step_ticks = ticks(0, max(steps), least_gap=1)
-    loss_ticks = ticks(min(losses), max(losses), least_gap=max(*losses, 1) / 1000)
+    value_ticks = ticks(min(values), max(values), least_gap=max(*map(abs, values), 1) / 1000)
 
     def x_of(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
 
-    def y_of(loss: float) -> float:
-        share = (loss - loss_ticks[0]) / (loss_ticks[-1] - loss_ticks[0])
-        return round(BOTTOM - (BOTTOM - TOP) * share, 1)
+    def y_of(value: float) -> float:
+        share = (value - value_ticks[0]) / (value_ticks[-1] - value_ticks[0])
+        return round(bottom - (bottom - top) * share, 1)
 
     elements = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
-        'font-family="sans-serif" font-size="13">',
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
-        label((LEFT + RIGHT) / 2, HEIGHT - 8, "step"),
-        label(LEFT - 8, TOP - 18, "loss", "end"),
+        label(LEFT, top - 18, title, "start"),
+        label((LEFT + RIGHT) / 2, bottom + 37, "step"),
     ]
     for step in step_ticks:
-        elements.append(label(x_of(step), BOTTOM + 18, f"{step:,.0f}"))
-    for loss in loss_ticks:
-        elements.append(f'<path d="M{LEFT} {y_of(loss)}H{RIGHT}" stroke="#ddd"/>')
-        elements.append(label(LEFT - 8, y_of(loss) + 4, f"{loss:g}", "end"))
-    for index, (name, curve) in enumerate(curves.items()):
-        colour = COLOURS[index % len(COLOURS)]
-        line = [(x_of(step), y_of(loss)) for step, loss in curve]
+        elements.append(label(x_of(step), bottom + 18, f"{step:,.0f}"))
+    for value in value_ticks:
+        elements.append(f'<path d="M{LEFT} {y_of(value)}H{RIGHT}" stroke="#ddd"/>')
+        elements.append(label(LEFT - 8, y_of(value) + 4, f"{value:g}", "end"))
+    for index, curve in enumerate(curves):
+        line = [(x_of(step), y_of(value)) for step, value in curve]
         path = " ".join(f"{x},{y}" for x, y in line)
-        elements.append(
-            f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
-        )
+        if line:
+            elements.append(f'<polyline points="{path}" {stroke(index)}/>')
         if len(line) <= 30:
+            colour = colour_of(index)
             elements += [f'<circle cx="{x}" cy="{y}" r="3" fill="{colour}"/>' for x, y in line]
-        elements.append(label(LEFT + 40 + 150 * index, TOP - 18, f"— {name}", "start", colour))
-    return "\n".join([*elements, "</svg>"]) + "\n"
+    return elements
+
+
+def curves_svg(panels: Mapping[str, Mapping[str, Curve]]) -> str:
+    """Every panel names the same curves, in the same order. One that is empty is left out."""
+    elements = []
+    for number, (title, curves) in enumerate(panels.items()):
+        elements += panel(title, list(curves.values()), offset=number * HEIGHT)
+
+    # The legend runs along the foot of the picture.
+    x: float = LEFT
+    y = len(panels) * HEIGHT + LEGEND_LINE
+    for index, name in enumerate(next(iter(panels.values()))):
+        if not any(curves[name] for curves in panels.values()):
+            continue
+        width = 50 + LETTER_WIDTH * len(name)
+        if x > LEFT and x + width > WIDTH:
+            x = LEFT
+            y += LEGEND_LINE
+        elements.append(f'<path d="M{x} {y - 4}h24" {stroke(index)}/>')
+        elements.append(label(x + 30, y, name, "start", colour_of(index)))
+        x += width
+    height = y + LEGEND_LINE
+    opening = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
+        'font-family="sans-serif" font-size="13">',
+        f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
+    ]
+    return "\n".join([*opening, *elements, "</svg>"]) + "\n"

@@ -19,7 +19,7 @@ from minilora.loading.saving import write_adapter, write_model
 from minilora.models.decoder import Decoder
 from minilora.system.disk import read_json, read_text, write_json, write_text
 from minilora.training.checkpoint import Progress, save_checkpoint
-from minilora.training.history import Point, best_evaluation, curve
+from minilora.training.history import best_evaluation, curve, held_out_curves, shown
 from minilora.training.state import TrainState
 
 
@@ -51,7 +51,7 @@ class Results:
         if kept and not folder.owns(names.BEST_RECORD):
             # Only metrics.jsonl tells what this best/ holds, and it is about to be written anew.
             with folder.staged() as staging:
-                write_best_record(staging, kept.step, kept.value, self.progress.origin.to_json())
+                write_best_record(staging, kept._asdict(), self.progress.origin.to_json())
         self.save_settings(run_toml)
         self.point_best_at_base()
 
@@ -80,17 +80,18 @@ class Results:
     def save_checkpoint(self, state: TrainState) -> None:
         save_checkpoint(self.folder, self.progress, state)
 
-    def save_if_best(self, now: Point) -> None:
-        """Keep the weights in best/, if this is the lowest held-out loss yet."""
+    def save_if_best(self, metric: str | None) -> None:
+        """Keep the weights in best/, if the evaluation that has just ended is the best yet."""
         progress = self.progress
-        if best_evaluation(progress.history) != now:
+        now = best_evaluation(progress.history, metric)
+        if now.step != progress.history[-1]["step"]:
             return
-        if progress.kept and progress.kept.value < now.value:
+        if progress.kept and progress.kept.merit > now.merit:
             return  # A resumed run is still catching up with its best/.
         with self.folder.staged(replacing=best_files(self.folder)) as staging:
             self.write_weights(staging / names.BEST)
             write_text(staging / names.BEST / names.CARD, self.card(now.step))
-            write_best_record(staging, now.step, now.value, progress.origin.to_json())
+            write_best_record(staging, now._asdict(), progress.origin.to_json())
         progress.kept = now
 
     def save_last(self, step: int, with_card: bool) -> None:
@@ -111,11 +112,12 @@ class Results:
 
     def card(self, step: int) -> str:
         facts = self.card_facts | {"Weights": f"after step {step:,}"}
-        for name, key in (("Training loss", "loss"), ("Held-out loss", "eval_loss")):
-            points = curve(self.progress.history, key)
+        history = self.progress.history
+        curves = [("Training", "loss", curve(history, "loss"))]
+        curves += [("Held-out", name, points) for name, points in held_out_curves(history).items()]
+        for rows, name, points in curves:
             if points:
-                last = points[-1]
-                facts[name] = (
-                    f"{points[0].value:.4f} at first, {last.value:.4f} at step {last.step}"
-                )
+                first = shown(name, points[0].value)
+                last = shown(name, points[-1].value)
+                facts[f"{rows} {name}"] = f"{first} at first, {last} at step {points[-1].step}"
         return model_card(result_kind(self.loaded.model), self.loaded.description.repo, facts)

@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from functools import lru_cache
 
+RULE_ALPHA = 32
+
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -32,6 +34,14 @@ def learning_rate(hyper: Hyperparameters, peak: float, step: int) -> float:
     if hyper.decay == "linear":
         return peak * (1 - done)
     return peak
+
+
+def rate_for_width(hidden: int) -> float:
+    """A peak rate for LoRA at RULE_ALPHA, as Thinking Machines' tinker-cookbook fits it to Llama.
+
+    Adam moves every weight by about the rate, and an output sums more of them in a wider model.
+    """
+    return 5e-4 * (2000 / hidden) ** 0.781
 
 
 def round_up(value: float) -> int:

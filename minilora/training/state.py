@@ -28,23 +28,16 @@ class TrainState:
         self.peak_rates = [float(group["lr"]) for group in param_groups]
 
     def state_dict(self) -> Json:
+        weights = changing_weights(self.model)
         return {
             "step": self.step,
-            "weights": {name: tensor.detach() for name, tensor in self.weights().items()},
+            "weights": {name: tensor.detach() for name, tensor in weights.items()},
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, saved: Json) -> None:
-        weights = self.weights()
-        saved_shapes = {name: tensor.shape for name, tensor in saved["weights"].items()}
-        if saved_shapes != {name: tensor.shape for name, tensor in weights.items()}:
-            raise InputError(
-                "The checkpoint's weights do not fit this model. Give the --model, and any "
-                "--adapter, that the run started with."
-            )
-        for name, tensor in weights.items():
-            tensor.data.copy_(saved["weights"][name])
+        restore_weights(self.model, saved["weights"])
         try:
             self.optimizer.load_state_dict(saved["optimizer"])
         except ValueError:
@@ -56,9 +49,22 @@ class TrainState:
             self.scaler.load_state_dict(saved["scaler"])
         self.step = saved["step"]
 
-    def weights(self) -> dict[str, Tensor]:
-        """What trains, and a custom layer's buffers, which it may change by itself."""
-        weights: dict[str, Tensor] = dict(trainable(self.model))
-        for path, layer in lora_layers(self.model).items():
-            weights |= {f"{path}.{name}": tensor for name, tensor in own_state(layer).items()}
-        return weights
+
+def changing_weights(model: Decoder) -> dict[str, Tensor]:
+    """What trains, and a custom layer's buffers, which it may change by itself."""
+    weights: dict[str, Tensor] = dict(trainable(model))
+    for path, layer in lora_layers(model).items():
+        weights |= {f"{path}.{name}": tensor for name, tensor in own_state(layer).items()}
+    return weights
+
+
+def restore_weights(model: Decoder, saved: dict[str, Tensor]) -> None:
+    weights = changing_weights(model)
+    saved_shapes = {name: tensor.shape for name, tensor in saved.items()}
+    if saved_shapes != {name: tensor.shape for name, tensor in weights.items()}:
+        raise InputError(
+            "The checkpoint's weights do not fit this model. Give the --model, and any "
+            "--adapter, that the run started with."
+        )
+    for name, tensor in weights.items():
+        tensor.data.copy_(saved[name])

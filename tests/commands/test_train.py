@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from minilora.options.config import OPTIONS
 from minilora.training import objective
+from minilora.training.schedule import rate_for_width
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -51,7 +52,8 @@ def test_the_default_run_explains_itself_and_its_closing_command_works(cli, mode
     expected |= {".minilora-files.json", ".minilora-best.json"}
     assert {path.name for path in run.iterdir()} == expected
     assert [record["step"] for record in tiny.metrics(run, "eval_loss")] == [0, 12]
-    assert len(ElementTree.parse(run / "loss.svg").findall("{*}polyline")) == 2
+    assert len(ElementTree.parse(run / "loss.svg").findall("{*}polyline")) == 3
+    assert "of 20 answers are right" in result.out
     assert cli(*shlex.split(result.out.splitlines()[-1])[1:], max_new_tokens=5).out.strip()
 
 
@@ -105,14 +107,32 @@ def test_evaluation_has_no_dropout_and_training_gets_it_back(train, cli, data):
     assert result["loss"] == pytest.approx(tiny.losses(often, "eval_loss")[-1], rel=1e-5)
 
 
-def test_evaluate_matches_transformers(cli, model, preview, data):
-    examples = preview(data)
-    expected = tiny.their_loss(tiny.theirs(model()), examples).item()
-    count = sum(sum(example.trained) for example in examples)
-    wanted = {"loss": expected, "perplexity": math.exp(expected), "trained_tokens": count}
-    for size in (1, "auto"):
-        (result,) = cli("evaluate", model=model(), data=data, micro_tokens=size, json=True).json
-        assert result == pytest.approx(wanted, rel=1e-5)
+def test_fp16_logs_its_scale_and_counts_the_skipped_steps(train):
+    class Steep(objective.Objective):
+        def loss(self, model, batch):
+            return 100 * super().loss(model, batch)
+
+    records = tiny.metrics(train(dtype="fp16", steps=10, plugins={"objective": Steep()}))
+    scale = 2**16
+    for record in records:
+        assert record["loss_scale"] == scale
+        scale /= 2 if "skipped" in record else 1
+    skipped = sum("skipped" in record for record in records)
+    assert 0 < skipped < 10 and f"{skipped} of 10 steps overflowed" in train.last.out
+    assert "loss_scale" not in tiny.metrics(train())[0] and "overflowed" not in train.last.out
+
+
+def test_lr_auto_follows_the_width_and_resumes(train, cli, at_step):
+    assert rate_for_width(576) == pytest.approx(1.3e-3, rel=0.02)
+    at_step(2, tiny.stop)
+    run = train(lr="auto", schedule="constant", warmup=0, status=1)
+    assert "lr            0.0092 (" in train.last.err
+    cli("train", output=run, resume=True, lr="auto")
+    rate = 5e-4 * (2000 / 48) ** 0.781
+    assert tiny.losses(run, "lr") == [pytest.approx(rate)] * 4
+    assert tomllib.loads((run / "run.toml").read_text())["lr"] == pytest.approx(rate)
+    train(lr="auto", targets="none", unfreeze="all", dry_run=True)
+    assert "0.00092 (a tenth" in train.last.err
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])

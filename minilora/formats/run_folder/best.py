@@ -1,7 +1,7 @@
 """What best/ holds. It can be ahead of the checkpoint, and a resumed run must not set it back.
 
-So a record beside it keeps its step, its held-out loss, and what makes that loss comparable: the
-run's settings, and the fingerprints of its data and its base.
+So a record beside it keeps its step, its held-out loss and score, and what makes those comparable:
+the run's settings, and the fingerprints of its data and its base.
 """
 
 import json
@@ -18,8 +18,8 @@ def best_files(folder: Folder) -> list[str]:
     return [name for name in listed if folder.owns(name)]
 
 
-def write_best_record(staging: Path, step: int, loss: float, origin: Json) -> None:
-    record = {"format_version": FORMAT_VERSION, "step": step, "loss": loss, "origin": origin}
+def write_best_record(staging: Path, evaluation: Json, origin: Json) -> None:
+    record = {"format_version": FORMAT_VERSION, **evaluation, "origin": origin}
     write_json(staging / names.BEST_RECORD, record)
 
 
@@ -39,15 +39,24 @@ def read_best_record(folder: Folder) -> Json | None:
     return record if record["step"] else None
 
 
+def read_metrics(path: Path, remedy: str) -> list[Json]:
+    with reading(path, remedy):
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1]  # a crash can cut the last one
+        records = [json.loads(line) for line in lines if line.strip()]
+        for record in records:
+            if not all(isinstance(value, int | float | None) for value in record.values()):
+                raise ValueError("a figure is no number")
+            record["step"] = int(record["step"])
+    return records
+
+
 def record_from_metrics(folder: Folder) -> Json:
     """A run of format version 1 has no record, but its log shows its lowest held-out loss."""
     if not (folder.owns(names.METRICS) and folder.owns(names.SETTINGS)):
         return {"step": 0}
     path = folder.path / names.METRICS
-    with reading(path, "Delete it: a resumed run writes it again."):
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1]  # a crash can cut the last one
-        records = [json.loads(line) for line in lines]
-        evaluations = [record for record in records if record.get("eval_loss") is not None]
+    records = read_metrics(path, "Delete it: a resumed run writes it again.")
+    evaluations = [record for record in records if record.get("eval_loss") is not None]
     if not evaluations:
         return {"step": 0}
     lowest = min(evaluations, key=lambda record: record["eval_loss"])

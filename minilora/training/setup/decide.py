@@ -23,8 +23,10 @@ from minilora.training.distributed import World
 from minilora.training.monitor import Intervals
 from minilora.training.plugins import Plugins
 from minilora.training.schedule import Hyperparameters, round_up
+from minilora.training.scoring import Scoring
 from minilora.training.setup import resume
 from minilora.training.setup.combinations import check_combination
+from minilora.training.setup.goals import held_out_scoring, metrics_of, with_objective, with_rate
 from minilora.training.setup.trained import choose_what_trains
 
 
@@ -40,6 +42,7 @@ class Setup:
     first_source: Source
     examples: Examples
     held_out: Examples
+    scoring: Scoring | None  # None without a metric
     hyper: Hyperparameters
     intervals: Intervals
     progress: Progress
@@ -48,6 +51,10 @@ class Setup:
     @property
     def longest(self) -> int:
         return max(self.examples.lengths() + self.held_out.lengths())
+
+    @property
+    def first_metric(self) -> str | None:
+        return self.scoring.metrics[0].name if self.scoring else None
 
 
 def set_up(
@@ -65,11 +72,14 @@ def set_up(
         config = replace(config, format_version=origin.settings.get("format_version", 1))
     for kind, name in plugins.names().items():
         chose(kind, name, "a plug-in")
+    plugins = with_objective(plugins, config)
+    metrics = metrics_of(plugins, config)
     precision = choose_dtypes(config, device, origin.dtype)
 
-    files = open_training_files(config, plugins.expand)
+    files = open_training_files(config, plugins.grouping)
     commit = resume.commit_to_resume(origin, config)
     description = describe(config, plugins.family, files.shapes, today=origin.date, commit=commit)
+    description = with_rate(description)
     config = description.config
     resume.check_settings(origin, config)
     skeleton = choose_what_trains(description, plugins.layer)
@@ -79,7 +89,7 @@ def set_up(
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
 
-    whole, examples, held_out = read_split(files, description)
+    whole, examples, held_out = read_split(files, description, keeps_text=bool(metrics))
     if whole.shared and config.format_version > 1:
         description.form.shared = whole.shared
         announce_shared(whole.shared, "all rows share them, so they are saved with the result")
@@ -88,6 +98,7 @@ def set_up(
     hyper = hyperparameters(config, examples.group_count)
     if config.patience and (not len(held_out) or config.eval_every == 0):
         raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
+    scoring = held_out_scoring(metrics, held_out, description)
     data = {"training": examples.fingerprint(), "held-out": held_out.fingerprint()}
     resume.check_data(origin, data)
     if folder:
@@ -98,6 +109,7 @@ def set_up(
 
     origin.settings = asdict(config)
     origin.data = data
+    origin.held_out = {"count": held_out.group_count, "fingerprint": held_out.row_fingerprint()}
     origin.adapter = origin.adapter or fingerprints
     origin.date = description.form.wording.today.date().isoformat()
     origin.dtype = NAMES[precision.compute]
@@ -112,6 +124,7 @@ def set_up(
         first_source=files.data[0],
         examples=examples,
         held_out=held_out,
+        scoring=scoring,
         hyper=hyper,
         intervals=intervals(config, hyper.steps),
         progress=progress,
@@ -147,7 +160,7 @@ def hyperparameters(config: Config, groups: int) -> Hyperparameters:
     return Hyperparameters(
         steps=steps,
         batch_size=config.batch_size,
-        lr=config.lr,
+        lr=float(config.lr),
         warmup=config.warmup,
         decay=config.schedule,
         clip=config.clip,

@@ -13,7 +13,7 @@ from minilora.system.disk import Json
 from minilora.system.memory import GIB, resident
 from minilora.system.messages import chose
 from minilora.system.precision import NAMES, Precision, choose_precision
-from minilora.training.memory import Footprint, measure
+from minilora.training.memory import Footprint, Generation, measure
 from minilora.training.plan import PassSetting, Plan, candidates, choose_plan, heaviest_steps
 from minilora.training.setup.combinations import check_combination
 from minilora.training.setup.decide import Setup
@@ -50,6 +50,10 @@ def footprint_with(setup: Setup, config: Config, precision: Precision, in_use: f
     kind = setup.device.kind
     quant = str(config.quant)
     footprint = measure(model, kind, precision, quant, config.optimizer, setup.world, in_use)
+    if setup.scoring:
+        lengths = [len(question.prompt_ids) for question in setup.scoring.questions]
+        generation = Generation(len(lengths), max(lengths), setup.scoring.max_new_tokens)
+        footprint = replace(footprint, generation=generation)
     if config.add_tokens or config.tokenizer:  # New tokens train, so backward reaches them.
         return replace(footprint, first_trained_layer=0)
     return footprint
@@ -72,6 +76,10 @@ def plan_memory(setup: Setup, budget: Budget) -> Plan:
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
     mode = "on" if plan.checkpointing else "off"
     chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
+    if setup.scoring:
+        size = budget.footprint.generation_bytes(plan.answers_at_once) / GIB
+        reason = f"{size:.2f} GiB between steps, in place of their activations"
+        chose("answering", f"{plan.answers_at_once} rows at once", reason)
     uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())
     chose("memory", f"about {plan.peak / GIB:.2f} GiB", uses)
     return plan
@@ -81,6 +89,8 @@ def does_not_fit(setup: Setup, plan: Plan, remedy: str) -> InputError:
     source = "what is free; --max-memory overrides that"
     if setup.config.max_memory:
         source = "--max-memory"
+    if plan.uses.get("generation"):
+        remedy += " The metric takes more than a step does: lower --max-new-tokens, or drop it."
     return InputError(
         f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "
         f"{plan.limit / GIB:.1f} GiB ({source}). {remedy}"

@@ -33,9 +33,11 @@ def card_facts(setup: Setup) -> dict[str, str]:
         "Data": ", ".join(files) or "minilora's bundled, model-written sample",
         "Examples": f"{len(setup.examples):,} trained on, {len(setup.held_out):,} held out",
         "Steps": f"{setup.hyper.steps:,}, batch size {config.batch_size}",
-        "Optimiser": f"{optimizer}, rate {config.lr:g}, {config.schedule} schedule",
+        "Optimiser": f"{optimizer}, rate {setup.hyper.lr:g}, {config.schedule} schedule",
         "Precision": f"{NAMES[setup.precision.compute]}, quantisation {config.quant}",
     }
+    if config.objective == "dpo":
+        facts["Objective"] = f"DPO, beta {config.beta:g}; two examples make a pair"
     adapted = lora_layers(setup.skeleton.model)
     if adapted:
         targets = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in adapted))

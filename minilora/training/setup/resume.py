@@ -12,7 +12,7 @@ from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
 from minilora.training.checkpoint import Origin, Progress, load_checkpoint
-from minilora.training.history import Point
+from minilora.training.history import Evaluation
 
 # fmt: off
 MAY_CHANGE = {
@@ -49,7 +49,7 @@ def load_progress(folder: Folder) -> tuple[Progress, Json]:
         note(f"{folder.path} has no checkpoint yet, so the run starts from step 0.")
         progress = Progress(origin_of_best(folder, best) if best else Origin())
     if best:
-        progress.kept = Point(best["step"], best["loss"])
+        progress.kept = Evaluation(best["step"], best["loss"], best.get("score"))
         if best["step"] > saved_state.get("step", 0):
             note(f"best/ holds step {best['step']:,}, and stays until this run does as well.")
     return progress, saved_state

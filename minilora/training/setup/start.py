@@ -14,6 +14,7 @@ from minilora.models.decoder import Decoder
 from minilora.models.tokens import train_tokens, untrained_tokens
 from minilora.system.memory import GIB, memory_in_use, tune_allocator
 from minilora.system.messages import chose, note
+from minilora.training.checkpoint import Progress
 from minilora.training.new_tokens import row_rates
 from minilora.training.optim import built_in_optimizer, custom_optimizer
 from minilora.training.plan import Plan
@@ -21,7 +22,7 @@ from minilora.training.report import count_parameters
 from minilora.training.setup.decide import Setup
 from minilora.training.setup.fit import Budget, advice, does_not_fit, plan_memory
 from minilora.training.setup.resume import check_base
-from minilora.training.state import TrainState
+from minilora.training.state import TrainState, changing_weights, restore_weights
 
 
 def start(setup: Setup, budget: Budget, plan: Plan) -> tuple[Loaded, TrainState, Plan]:
@@ -38,6 +39,8 @@ def start(setup: Setup, budget: Budget, plan: Plan) -> tuple[Loaded, TrainState,
 
     # The objective sees the model before any checkpoint is loaded, so it sees the same on a resume.
     before = memory_in_use(setup.device.kind)
+    if setup.plugins.has_objective and setup.config.adapter:
+        keep_start(setup.progress, model)
     setup.plugins.objective.start(loaded)
     objective_bytes = memory_in_use(setup.device.kind) - before
     plan = revise_plan(setup, budget, plan, max(setup.world.gather(objective_bytes)))
@@ -55,6 +58,15 @@ def start(setup: Setup, budget: Budget, plan: Plan) -> tuple[Loaded, TrainState,
         note(f"Resuming after step {state.step:,} of {setup.hyper.steps:,}.")
     tune_allocator(keep_freed=setup.device.kind != "cpu" or plan.keeps_freed_memory)
     return loaded, state, plan
+
+
+def keep_start(progress: Progress, model: Decoder) -> None:
+    """The adapter's folder may be trained further meanwhile, so the checkpoint keeps its start."""
+    if progress.start_weights:
+        restore_weights(model, progress.start_weights)
+        return
+    for name, tensor in changing_weights(model).items():
+        progress.start_weights[name] = tensor.detach().to("cpu", copy=True)
 
 
 def load_weights(setup: Setup) -> Loaded:
@@ -127,16 +139,17 @@ def revise_plan(setup: Setup, budget: Budget, plan: Plan, objective_bytes: int) 
 
 def make_optimizer(setup: Setup, params: dict[str, torch.nn.Parameter]) -> torch.optim.Optimizer:
     config = setup.config
+    lr = setup.hyper.lr
     if setup.plugins.optimizer:
-        return custom_optimizer(setup.plugins.optimizer, params, config.lr)
+        return custom_optimizer(setup.plugins.optimizer, params, lr)
     rates = {}
     if tokens_to_learn(setup) and config.format_version > 1:  # Version 1 gave them --lr.
-        rates = row_rates(setup.skeleton.model, config.lr)
+        rates = row_rates(setup.skeleton.model, lr)
     if rates:
         shown = " and ".join(f"{rate:.2g}" for rate in rates.values())
         chose("token rate", shown, "their rows start from nothing, and must catch up")
     tensors = list(params.values())
-    return built_in_optimizer(config.optimizer, tensors, config.lr, config.weight_decay, rates)
+    return built_in_optimizer(config.optimizer, tensors, lr, config.weight_decay, rates)
 
 
 def compile_layers(model: Decoder) -> None:

@@ -1,0 +1,46 @@
+"""What `evaluate` has to say of each example: a line in a file, and the worst few on the screen."""
+
+import json
+import re
+from pathlib import Path
+
+from minilora.data.questions import Question
+from minilora.system.disk import Json, replacing
+from minilora.system.messages import printable
+
+# How such a file starts. A prompt may be longer than what is looked at.
+WRITTEN = re.compile(r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": ')
+WORST_SHOWN = 5
+LONGEST_TEXT = 200
+
+
+def write_predictions(path: Path, lines: list[Json]) -> None:
+    with replacing(path) as aside, open(aside, "w", encoding="utf-8", newline="") as file:
+        for line in lines:
+            file.write(json.dumps(line) + "\n")
+
+
+def worst_rows(
+    questions: list[Question], lines: list[Json], ranked: list[int], metric: str | None
+) -> str:
+    """Among the examples at `ranked`: the lowest scores, and among equals the highest losses."""
+
+    def rank(index: int) -> tuple[float, float]:
+        score = lines[index][metric] if metric else None
+        return score or 0, -lines[index]["loss"]
+
+    order = f"{metric}, then by loss" if metric else "loss"
+    text = [f"The worst rows, by {order}. Check that their references are right:"]
+    for index in sorted(ranked, key=rank)[:WORST_SHOWN]:
+        line = lines[index]
+        score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
+        text.append(f"{questions[index].place}: loss {line['loss']:.2f}{score}")
+        for key in ("prompt", "reference", "response"):
+            if line.get(key) or (key == "response" and key in line):
+                text.append(f"  {key:<11}{shortened(line[key])!r}")
+    return printable("\n".join(text))
+
+
+def shortened(text: str) -> str:
+    half = LONGEST_TEXT // 2
+    return text if len(text) <= LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"

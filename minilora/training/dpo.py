@@ -1,0 +1,84 @@
+"""DPO (Rafailov et al., 2023): make the chosen answer likelier than the rejected one.
+
+    reward = beta * (log p(answer | prompt) - log p_reference(answer | prompt))
+    loss = -log sigmoid(reward of the chosen - reward of the rejected)
+
+It is an ordinary objective, which gets nothing from the trainer that a plug-in would not.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minilora.core.batch import Batch, Example
+from minilora.core.lora import LoRALinear
+from minilora.core.loss import token_losses
+from minilora.data.pairs import pair_rows
+from minilora.data.templates import Templates
+from minilora.loading.loaded import Loaded
+from minilora.models.decoder import evaluating
+from minilora.system.disk import Json
+from minilora.training.objective import Objective
+
+
+class DPO(Objective):
+    def __init__(self, beta: float, templates: Templates) -> None:
+        self.beta = beta
+        self.templates = templates
+        self.at_start: dict[Tensor, Tensor] = {}
+
+    def rows(self, row: Json) -> list[Json]:
+        # The two stay side by side in one pass, where they share the prompt's computation.
+        return pair_rows(row, self.templates)
+
+    def reason_to_skip(self, examples: list[Example]) -> str | None:
+        chosen, rejected = examples
+        return "its two sides are equal, token for token" if chosen == rejected else None
+
+    def start(self, loaded: Loaded) -> None:
+        """The reference is the model as it is now. Only what can change needs a copy."""
+        changing: list[Tensor] = [p for p in loaded.model.parameters() if p.requires_grad]
+        for module in loaded.model.modules():
+            if isinstance(module, LoRALinear):
+                changing += module.buffers(recurse=False)
+        self.at_start = {tensor: tensor.detach().clone() for tensor in changing}
+
+    def count(self, examples: list[Example]) -> int:
+        return len(examples) // 2
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        with torch.no_grad(), evaluating(model), values_replaced(self.at_start):
+            reference = log_likelihoods(model, batch)
+        return pair_sums(log_likelihoods(model, batch), reference, self.beta)
+
+
+def log_likelihoods(model: Any, batch: Batch) -> Tensor:
+    """log p(answer | prompt) for each example: [examples]."""
+    losses = token_losses(model, batch)  # [targets]
+    return -torch.stack([of_example.sum() for of_example in losses.split(batch.counts)])
+
+
+def pair_sums(policy: Tensor, reference: Tensor, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
+    """The summed loss and figures, from log-likelihoods that alternate chosen and rejected."""
+    rewards = beta * (policy - reference)  # [2 * pairs]
+    chosen, rejected = rewards.view(-1, 2).unbind(dim=1)  # each [pairs]
+    margins = chosen - rejected
+    figures = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.sum()}
+    return -F.logsigmoid(margins).sum(), figures
+
+
+@contextmanager
+def values_replaced(values: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Inside this block each tensor holds another value. Nothing is copied."""
+    own = {tensor: tensor.data for tensor in values}
+    try:
+        for tensor, value in values.items():
+            tensor.data = value
+        yield
+    finally:
+        for tensor, value in own.items():
+            tensor.data = value
