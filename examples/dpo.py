@@ -2,7 +2,8 @@
 
     python examples/dpo.py train --model smollm2-135m-instruct --data pairs.jsonl
 
-Each row has a `prompt`, a `chosen` answer and a `rejected` one, all as text.
+Each row has a `prompt`, a `chosen` answer and a `rejected` one, all as text. It is the short form
+of `--objective dpo`, to copy and change.
 """
 
 import sys

@@ -55,5 +55,6 @@ def train(
     given = {"objective": objective, "optimizer": optimizer, "metric": metric}
     options |= take_names(given) | {"model": model}
     plugins = check_plugins(layer=layer, family=family, **given)
-    config = resolve(check_arguments(options, options_of("train"), "train"), training=True)
+    settings = check_arguments(options, options_of("train"), "train")
+    config = resolve(settings, training=True, own_objective=plugins.has_objective)
     return train_command.train(config, plugins, Caller(from_python=True))

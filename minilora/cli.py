@@ -105,7 +105,8 @@ def run_command(command: str, given: Json, plugins: Json, caller: Caller) -> Non
     try:
         checked_plugins = check_plugins(**plugins)
         if command == "train":
-            module.train(resolve(given, training=True), checked_plugins, caller)
+            config = resolve(given, training=True, own_objective=checked_plugins.has_objective)
+            module.train(config, checked_plugins, caller)
         elif command == "evaluate":  # Some of its settings come from the run that it scores.
             module.evaluate(given, checked_plugins)
         elif command == "compare":

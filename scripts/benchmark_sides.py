@@ -155,7 +155,7 @@ def trl(job: Json, folder: Path) -> None:
                 log_step(folder, float(logs["loss"]), time.perf_counter() - self.began)
 
     class GivenTokens(DPOTrainer):
-        """It would also train the template's line break after each answer, unlike our tokens."""
+        """Its own tokens would also train the line break that a template puts after a turn."""
 
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
             return dataset

@@ -1,8 +1,9 @@
-"""BLEU on the E2E NLG test set. It is short for `evaluate --metric bleu` with E2E's columns.
+"""BLEU on the E2E NLG test set. It is `evaluate --metric bleu`, for a model of any format.
 
 usage: score_e2e.py testset_w_refs.csv [FILE.toml] [flags of evaluate]
 """
 
+import csv
 import io
 import json
 import sys
@@ -18,22 +19,23 @@ def main() -> int:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from minilora.cli import main as minilora
 
-    flags = [*sys.argv[2:], "--data", sys.argv[1], "--response-template", "{ref}"]
-    if not any(
-        flag.startswith(("--adapter", "--prompt-template")) or flag.endswith(".toml")
-        for flag in flags
-    ):
-        # A whole model has its prompt's format in its chat template.
-        flags += ["--prompt-template", "{mr}", "--chat-template", "model"]
+    try:
+        with open(sys.argv[1], encoding="utf-8-sig", newline="") as file:
+            pairs = [(row["mr"], row["ref"]) for row in csv.DictReader(file)]
+    except (OSError, KeyError, UnicodeError) as error:
+        need = "a CSV file with mr and ref columns"
+        print(f"Cannot score {sys.argv[1]} ({error!r}). It needs {need}.", file=sys.stderr)
+        return 2
+    # An adapter's templates read `mr` and `ref`. A whole model's chat template takes the others.
+    rows = [{"mr": mr, "ref": ref, "prompt": mr, "response": ref} for mr, ref in pairs]
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as out:
-        predictions = Path(folder, "predictions.jsonl")
-        flags += ["--metric", "bleu", "--predictions", str(predictions), "--json"]
-        status = minilora(["evaluate", *flags])
-        if status:
-            return status
-        inputs = {json.loads(line)["prompt"] for line in predictions.read_text().splitlines()}
-    print(f"BLEU {json.loads(out.getvalue())['bleu']:.1f} on {len(inputs)} inputs")
-    return 0
+        data = Path(folder, "rows.json")
+        data.write_text(json.dumps(rows))
+        flags = ["--data", str(data), "--metric", "bleu", "--json"]
+        status = minilora(["evaluate", *sys.argv[2:], *flags])
+    if status == 0:
+        print(f"BLEU {json.loads(out.getvalue())['bleu']:.1f} on {len(dict(pairs))} inputs")
+    return status
 
 
 if __name__ == "__main__":

@@ -88,6 +88,12 @@ def test_each_example_of_a_shape_is_read(preview):
         assert len(preview([json.loads(line) for line in block.splitlines()])) == 2
 
 
+def test_each_example_of_a_pair_is_read(preview):
+    (block,) = blocks("docs/preferences.md", "json")
+    for line in block.splitlines():
+        assert len(preview([json.loads(line)], objective="dpo")) == 2
+
+
 def test_each_dialect_in_the_table_is_the_same_chat(preview):
     rows = re.findall(r"^\| [^|]+ \| `([\[{].*)` \|$", page("docs/data.md"), re.MULTILINE)
     examples = [preview([json.loads(row)]) for row in rows]

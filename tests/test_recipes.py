@@ -63,5 +63,7 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
     on_cpu = "tiled" if plan["dtype"] == "bf16" else "flash"
-    assert plan["fits"] and plan["attention"] == (on_cpu if flags["device"] == "cpu" else "efficient")
+    assert plan["fits"] and plan["attention"] == (
+        on_cpu if flags["device"] == "cpu" else "efficient"
+    )
     assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))

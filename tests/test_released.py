@@ -128,3 +128,11 @@ def test_saving_from_python_overwrites_too(cli, tmp_path, old):
     assert visible == {path.name for path in (STORED / "saved").iterdir()}
     last = held_out_loss(cli, tmp_path, adapter=old)
     assert last == pytest.approx(GOLDEN["llama"]["eval_loss"][-1], rel=ROUNDING)
+
+
+@pytest.mark.parametrize("weights", ["finished", "stopped/best", "full"])
+def test_evaluate_finds_the_rows_that_a_run_held_out_and_trained_on(cli, tmp_path, weights):
+    source = {"model" if weights == "full" else "adapter": weights}
+    (result,) = cli("evaluate", json=True, **source).json
+    assert result["loss"] == pytest.approx(held_out_loss(cli, tmp_path, **source), rel=ROUNDING)
+    assert "the run trained on 0." in cli("evaluate", data="held.jsonl", **source).out

@@ -54,6 +54,8 @@ def compare(folders: list[str], config: Config) -> None:
             raise InputError(f"--output is {config.output!r}, but is a picture. End it in .svg.")
         picture = claim_file(config.output, "--output", WORKING_MARKS[names.PLOT], config.overwrite)
 
+    if picture:
+        write_text(picture, curves_svg(panels(entries)))
     differing = differing_settings(entries)
     if config.json:
         for entry in entries:
@@ -66,11 +68,9 @@ def compare(folders: list[str], config: Config) -> None:
             note(f"Warning: {entry.name} has no held-out scores, so it cannot be ranked.")
     if len(scored) > 1 and is_same_test(scored):
         (note if config.json else print)(printable(verdict(scored)))
-    if picture:
-        write_text(picture, curves_svg(panels(entries)))
-        note(f"The curves are in {config.output}.")
-    else:
-        note("--output FILE.svg draws the curves.")
+    note(
+        f"The curves are in {config.output}." if picture else "--output FILE.svg draws the curves."
+    )
 
 
 def read_entry(folder: str) -> Entry:
@@ -173,6 +173,8 @@ def verdict(entries: list[Entry]) -> str:
     shared = [name for name in entries[0].scores if all(has(entry, name) for entry in entries)]
     by = next((name for name in entries[0].metrics if name in shared), "loss")
     if by == "loss" and not have_one_loss(entries):
+        by = "reward_accuracy"  # Unlike DPO's loss, this means the same for any beta.
+    if by != "loss" and by not in shared:
         return (
             "These runs held out the same rows, but their tokens or objectives differ, so their "
             "losses cannot be compared. Rank them by a --metric."

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from minilora.data.questions import Question
 from minilora.system.disk import Json, replacing
-from minilora.system.messages import printable
 
-# How such a file starts. A prompt may be longer than what is looked at.
+# This is how such a file starts.
 WRITTEN = re.compile(r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": ')
 WORST_SHOWN = 5
 LONGEST_TEXT = 200
@@ -31,6 +30,9 @@ def worst_rows(
 
     order = f"{metric}, then by loss" if metric else "loss"
     text = [f"The worst rows, by {order}. Check that their references are right:"]
+    if metric in ("exact", "number"):
+        wrong = sum(lines[index][metric] == 0 for index in ranked)
+        text.insert(0, f"{wrong:,} of {len(ranked):,} answers are wrong.")
     for index in sorted(ranked, key=rank)[:WORST_SHOWN]:
         line = lines[index]
         score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
@@ -38,7 +40,7 @@ def worst_rows(
         for key in ("prompt", "reference", "response"):
             if line.get(key) or (key == "response" and key in line):
                 text.append(f"  {key:<11}{shortened(line[key])!r}")
-    return printable("\n".join(text))
+    return "\n".join(text)
 
 
 def shortened(text: str) -> str:

@@ -34,7 +34,7 @@ from minilora.training.setup.goals import with_objective
 # An adapter records its format itself. These are the other settings that decide a run's rows.
 ROW_SETTINGS = (
     *("data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding"),
-    *("max_length", "train_on", "objective", "beta", "no_shuffle", "batch_size"),
+    *("max_length", "train_on", "objective", "beta"),
 )
 SCORE_SETTINGS = ("metric", "max_new_tokens")
 # A whole model has these built into its chat template, where they cannot read a row's columns.
@@ -93,36 +93,31 @@ def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examp
 
 def overlap(run: PastRun, given: Json, plugins: Plugins, examples: Examples) -> str:
     """How many of `examples` the run trained on, as the end of a sentence about them."""
+    note("The run's own data is read too, to see which of these rows it trained on.")
+    weights = Path(given.get("adapter") or given["model"]).expanduser()
+    is_best = weights.resolve() != run.folder.resolve()
     with redirect_stderr(io.StringIO()):  # What it says of the run's rows would read as of these.
         found = read_training(run, given, plugins)
-    if found is None:
-        return "of which an unknown number were trained on, as the run's data has changed or gone"
-    training, config = found
-    is_best = (
-        Path(given.get("adapter") or given["model"]).expanduser().resolve() != run.folder.resolve()
-    )
-    reached = training.subset(sorted(groups_reached(run, config, training, is_best)))
+        if found is None:
+            return "of which an unknown number were trained on: the run's data has changed or gone"
+        training, config = found
+        reached = training.subset(sorted(groups_reached(run, config, training, is_best)))
+
     in_training = count_among(examples, training)
     trained_on = count_among(examples, reached)
     text = f"of which the run trained on {trained_on:,}"
     if trained_on < in_training:
-        text += (
-            f" ({in_training:,} are in its training data, but these weights saw only part of it)"
-        )
-    if in_training:
-        note(
-            f"Warning: {in_training:,} of these {len(examples):,} examples are in the run's "
-            "training data, so they do not show how it does on new rows. Without --data, its "
-            "held-out rows are scored."
-        )
+        text += f" ({in_training:,} are in its training data, but these weights saw only some)"
+    if trained_on:
+        text += ". Those say little about new rows. Without --data, only held-out rows are scored"
     if settings_of(run, ["adapter"]):
-        note("The run started from another adapter. What that was trained on is not counted.")
+        text += ". What its starting adapter was trained on is not counted"
     return text
 
 
 def read_training(run: PastRun, given: Json, plugins: Plugins) -> tuple[Examples, Config] | None:
     """The run's training examples, from its own files or else from a moved copy in --data."""
-    settings = reading_settings(run, given)
+    settings = reading_settings(run, given) | settings_of(run, ("batch_size", "no_shuffle"))
     for data in (settings.get("data", ()), given["data"]):
         try:
             config = resolve(settings | {"data": data})

@@ -50,7 +50,7 @@ def unknown_shape(row: Row, templates: Templates, keeps_format: KeepsFormat) -> 
             "shows which tokenizer made them. Give the text that they were made from."
         )
     flags = None if any(templates) else suggested_flags(row, keeps_format)
-    if "chosen" in row.columns and "rejected" in row.columns:
+    if all(side in row.columns for side in dialects.SIDES):
         remedy = "To train on that preference, add --objective dpo."
         if flags:
             remedy += f" To train on the chosen answers alone, add:\n  {flags}"

@@ -44,7 +44,10 @@ class Reading:
         return detect(columns, self.templates, self.answers)
 
     def fits(self, names: Iterable[str]) -> int:
-        shape = self.detect(dict.fromkeys(names))
+        columns = dict.fromkeys(names)
+        if self.grouping.rows and all(side in columns for side in dialects.SIDES):
+            return len(dialects.SIDES)
+        shape = self.detect(columns)
         return len(set(shape.columns)) if shape else 0
 
     def prepare(self, row: Row) -> Row:
@@ -108,7 +111,7 @@ def open_files(
             warning = unused_label(source.first, reading.keeps_format)
             if warning:
                 note(warning)
-        if {"chosen", "rejected"} <= set(unused) and reading.answers:
+        if set(dialects.SIDES) <= set(unused) and reading.answers:
             note("To train on the preference for chosen over rejected, add --objective dpo.")
     return sources
 

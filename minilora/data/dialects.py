@@ -22,6 +22,7 @@ ANSWERS = ("output", "response", "completion", "answer", "assistant")
 SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig")
 HISTORY = "history"
+SIDES = ("chosen", "rejected")  # of a preference
 
 # The fields of a turn.
 SPEAKERS = ("role", "from", "speaker")

@@ -59,7 +59,11 @@ def choose_held_out(
         reason = "a seeded 5%, at most 200" if fraction is None else "--eval-fraction"
         if not len(held) and fraction != 0:
             reason = "too few different prompts to spare any"
-    trained_on = set(examples.digests)
-    leaked = sum(digest in trained_on for digest in held.digests)
+    leaked = count_leaked(held, examples)
     chose("held out", f"{len(held):,} examples, {leaked:,} also in training", reason)
     return examples, held
+
+
+def count_leaked(held_out: Examples, training: Examples) -> int:
+    trained_on = set(training.digests)
+    return sum(digest in trained_on for digest in held_out.digests)

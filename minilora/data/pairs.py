@@ -5,14 +5,13 @@ import re
 from typing import Any
 
 from minilora.data import dialects
-from minilora.data.dialects import are_turns, first_of, is_turn, role_of
+from minilora.data.dialects import SIDES, are_turns, first_of, is_turn, role_of
 from minilora.data.row import listed
 from minilora.data.templates import Templates
 from minilora.data.values import as_text, parse_cell
 from minilora.errors import InputError
 from minilora.system.disk import Json
 
-SIDES = ("chosen", "rejected")
 CHATS = dialects.CHATS + dialects.OTHER_CHATS
 PROMPT_COLUMNS = (*dialects.PROMPTS, *dialects.EXTRAS, dialects.HISTORY)
 # Scripts from U+2E80 on, such as Chinese, write no spaces, so they can be divided anywhere.
@@ -32,7 +31,7 @@ def pair_rows(row: Json, templates: Templates) -> list[Json]:
         raise InputError("the answers are turns, which no template takes. Give it an empty text.")
     chats = [name for name in CHATS if name in dialects.CHATS or isinstance(rest.get(name), list)]
     in_template = templates.prompt.columns if templates.prompt else []
-    rivals = [name for name in (*dialects.ANSWERS, *chats) if name not in in_template]
+    rivals = [name for name in (answer, *dialects.ANSWERS, *chats) if name not in in_template]
     rest = set_aside(rest, rivals)
     return [rest | {answer: chosen}, rest | {answer: rejected}]
 

@@ -1,5 +1,7 @@
 """An example as a question to the model: a prompt, and the answer that is wanted for it."""
 
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minilora.core.batch import Example
@@ -19,7 +21,7 @@ class RowText(NamedTuple):
 class Question(NamedTuple):
     place: str
     prompt: str  # as the user wrote it
-    prompt_ids: list[int]  # as the model reads it. Plain text has none.
+    prompt_ids: Sequence[int]  # as the model reads it. Plain text has none.
     reference: str
 
 
@@ -28,7 +30,7 @@ def question_of(example: Example, text: RowText, form: Format, max_length: int) 
     tokenizer = form.tokenizer
     for number in reversed(range(len(text.asked))):
         answer_at = 2 * number + 1
-        prompt_ids = tokenizer.encode("".join(text.pieces[:answer_at]))
+        prompt_ids = array("i", tokenizer.encode("".join(text.pieces[:answer_at])))
         if len(prompt_ids) < max_length or number == 0:
             reference = readable(form.without_end(text.pieces[answer_at]))
             return Question(text.place, readable(text.asked[number]), prompt_ids, reference)

@@ -18,7 +18,7 @@ from minilora.system.messages import chose, note
 SAMPLE_SETTINGS = {"lr": 1e-3, "batch_size": 8, "warmup": 0.1}
 
 
-def resolve(given: Json, training: bool = False) -> Config:
+def resolve(given: Json, training: bool = False, own_objective: bool = False) -> Config:
     """`given` holds the checked flags and TOML keys. The result's `model` is located."""
     if given.get("resume"):
         given = from_run(given)
@@ -26,7 +26,7 @@ def resolve(given: Json, training: bool = False) -> Config:
         folder = Path(given["adapter"]).expanduser().resolve()
         given = from_adapter(folder, given, training) | given | {"adapter": str(folder)}
     if training and not given.get("data"):
-        given = from_sample(given) | given
+        given = from_sample(given, own_objective) | given
     if not given.get("model"):
         raise InputError("No model is given. Add --model, for example --model smollm2-135m.")
     config = Config(**given)
@@ -34,12 +34,12 @@ def resolve(given: Json, training: bool = False) -> Config:
     return replace(config, model=locate(given["model"]), tokenizer=tokenizer)
 
 
-def from_sample(given: Json) -> Json:
+def from_sample(given: Json, own_objective: bool) -> Json:
     settings: Json = {name: value for name, value in SAMPLE_SETTINGS.items() if name not in given}
     shown = [f"{flag(name)} {value}" for name, value in settings.items()]
     # A run that is resumed or repeated keeps what it had, and other rows may have no answers.
     decided = given.keys() & {"metric", "format_version", "eval_data", "max_rows", "text_template"}
-    if not decided and given.get("eval_fraction") != 0:
+    if not decided and not own_objective and given.get("eval_fraction") != 0:
         settings["metric"] = ("exact",)
         shown.append("--metric exact")
     if settings:

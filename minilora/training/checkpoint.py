@@ -32,7 +32,7 @@ class Origin:
     adapter: dict[str, str] = field(default_factory=dict)  # fingerprints of the one it started from
     date: str | None = None  # Some chat templates write it.
     dtype: str | None = None
-    held_out: Json = field(default_factory=dict)  # a count and a fingerprint of the rows themselves
+    held_out: Json = field(default_factory=dict)  # counts, and a fingerprint of the rows themselves
 
     def to_json(self) -> Json:
         return {

@@ -10,6 +10,7 @@ from minilora.training.history import Evaluation, best_evaluation, curve, evalua
 # A change in a loss counts if it is above both of these.
 CLEAR_SHARE = 0.05
 CLEAR_AMOUNT = 0.01
+BLOW_UP = 0.5  # Small losses are erratic, so a smaller rise in training is no sign of divergence.
 
 
 def diagnose(history: list[Json], metric: str | None, lr: float) -> str | None:
@@ -32,10 +33,10 @@ def diagnose(history: list[Json], metric: str | None, lr: float) -> str | None:
             rise = f"rose from {best.loss:.4f} at step {best.step:,} to {last.loss:.4f}"
             third = max(1, len(losses) // 3)
             up_to_best = losses[: best.step][-third:] or losses[:1]
-            if fmean(losses[-third:]) > fmean(up_to_best):
+            if is_below(up_to_best, losses[-third:], noise):
                 return f"The run diverged: the held-out loss {rise}. {lower_rate}"
             return (
-                f"The run overfitted: the held-out loss {rise}, while the training loss fell. "
+                f"The run overfitted: the held-out loss {rise}, while the training loss did not. "
                 "Use best/, or try fewer --epochs, a lower --lr or more rows."
             )
     fall = late_fall(held_out, losses, noise)
@@ -52,11 +53,11 @@ def training_rise(losses: list[float], noise: float) -> str | None:
     third = max(1, len(losses) // 3)
     end = losses[-third:]
     for earlier in (losses[:1], losses[:third], losses[-2 * third : -third]):
-        if earlier and is_below(earlier, end, noise, share=0.3):
+        if earlier and is_below(earlier, end, noise, share=0.3, amount=BLOW_UP):
             return f"the training loss rose from {fmean(earlier):.4f} to {fmean(end):.4f}"
     # One high loss may be an odd batch, so we look for two in a row.
     peak = max(map(min, pairwise(losses)), default=losses[0])
-    if is_below(losses[:1], [peak], 2 * noise, share=0.5):
+    if is_below(losses[:1], [peak], 2 * noise, share=0.5, amount=BLOW_UP):
         return f"the training loss began at {losses[0]:.4f}, and for a time was above {peak:.4f}"
     return None
 
@@ -82,9 +83,13 @@ def late_fall(held_out: list[Evaluation], losses: list[float], noise: float) -> 
 
 
 def is_below(
-    low: list[float], high: list[float], noise: float = 0, share: float = CLEAR_SHARE
+    low: list[float],
+    high: list[float],
+    noise: float = 0,
+    share: float = CLEAR_SHARE,
+    amount: float = CLEAR_AMOUNT,
 ) -> bool:
     """Is one mean clearly below the other? `noise` is the standard deviation of each value."""
     standard_error = noise * math.sqrt(1 / len(low) + 1 / len(high))
-    least = max(share * abs(fmean(high)), CLEAR_AMOUNT, 2 * standard_error)
+    least = max(share * abs(fmean(high)), amount, 2 * standard_error)
     return fmean(high) - fmean(low) > least

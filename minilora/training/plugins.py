@@ -71,8 +71,8 @@ def check_plugins(
         objective = Objective()
     if not isinstance(objective, Objective):
         raise InputError(
-            f"objective is {objective!r}. Give sft, dpo, or an instance of a subclass of "
-            "minilora.Objective, as in objective=MyObjective()."
+            f"objective is {objective!r}. Give an instance of a subclass of minilora.Objective, "
+            "as in objective=MyObjective(), or a name: sft or dpo."
         )
     if optimizer is not None and (not callable(optimizer) or isinstance(optimizer, type)):
         raise InputError(

@@ -15,6 +15,7 @@ from minilora.system.messages import chose, note
 from minilora.training.distributed import World
 from minilora.training.metrics import BUILT_IN, Answered, Metric, last_number
 
+LONGEST_COUNTED = 2**18  # characters of a reference
 QUIET_SECONDS = 10  # between lines of progress, when there is no terminal
 
 
@@ -34,6 +35,7 @@ def plan_scoring(
     questions: list[Question],
     metrics: list[Metric],
     form: Format,
+    max_length: int,
     max_new_tokens: int | None,
     shows_responses: bool = False,
 ) -> Scoring:
@@ -41,18 +43,22 @@ def plan_scoring(
     for question in questions:
         if not question.prompt_ids:
             raise InputError(
-                f"{question.place}: a metric needs a prompt to answer, and this row has none. For "
-                "plain text, say where the answer starts with --answer-after. Or drop the metric."
+                f"{question.place}: a metric needs a prompt to answer, and this row has none. Name "
+                "its columns in --prompt-template and --response-template, say where its answer "
+                "starts with --answer-after, or drop the metric."
             )
     if BUILT_IN["number"] in metrics:
         check_numbers(questions)
-    encoded = form.tokenizer.encode_all([question.reference for question in questions])
-    lengths = [len(ids) for ids in encoded]
+    references = [question.reference[:LONGEST_COUNTED] for question in questions]
+    lengths = [len(form.tokenizer.encode(reference)) for reference in references]
 
     # An untuned model seldom stops by itself, so this limit decides how long scoring takes.
     ample = 2 * max(lengths) + 8
+    most = max(max_length, DEFAULT_NEW_TOKENS)
     if max_new_tokens:
         limit, reason = max_new_tokens, "as set"
+    elif ample > most and max(lengths) >= DEFAULT_NEW_TOKENS:
+        limit, reason = most, "the references are long, and no example is longer than that"
     elif metrics == [BUILT_IN["exact"]] and not shows_responses:
         limit, reason = ample, "no answer that is over twice the longest reference can be exact"
     elif max(lengths) >= DEFAULT_NEW_TOKENS:
@@ -65,7 +71,7 @@ def plan_scoring(
     if too_long:
         note(
             f"Warning: {too_long:,} of {len(lengths):,} references are longer than that, so their "
-            f"answers will be cut. Raise --max-new-tokens above {max(lengths):,}."
+            f"answers will be cut. Raise --max-new-tokens."
         )
     return Scoring(questions, metrics, limit)
 
@@ -127,6 +133,7 @@ def held_out_scores(
 
 
 def joined(figures: dict[str, float], scores: dict[str, float]) -> dict[str, float]:
-    for name in figures.keys() & scores.keys():
-        raise InputError(f"The objective and a metric both log {name!r}. Rename one.")
+    both = sorted(figures.keys() & scores.keys())
+    if both:
+        raise InputError(f"The objective and a metric both log {both[0]!r}. Rename one.")
     return figures | scores

@@ -59,7 +59,9 @@ def test_scores_and_responses_match_transformers_and_wrong_rows_come_first(
     assert [line["response"] for line in lines] == answers
     wrong = [n for n, line in enumerate(lines, 1) if line["response"] != line["reference"]]
     assert wrong == [n for n, line in enumerate(lines, 1) if not line["exact"]]
-    shown = [line for line in cli("evaluate", **flags).out.splitlines() if ", row " in line]
+    out = cli("evaluate", **flags).out
+    shown = [line for line in out.splitlines() if ", row " in line]
+    assert f"{len(wrong)} of 8 answers are wrong" in out
     assert 0 < len(wrong) < 5 and all("exact 0" in line for line in shown[: len(wrong)])
 
 
@@ -116,6 +118,7 @@ def test_with_no_data_the_printed_command_scores_the_runs_held_out_rows(
     assert result.json[0]["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
     assert result.json[0].get("exact") == last.get("eval_exact")
     assert "that the run held out" in result.err
+    assert ("But 24 of all" in result.err) == ("eval_data" in flags)
 
 
 def test_max_rows_takes_the_first_of_the_held_out_rows(cli, train):
@@ -143,12 +146,12 @@ def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp
     whole, brief = train(steps=5, **HELD), train(steps=2, **HELD)
     result = cli("evaluate", adapter=whole, data=data)
     assert "24 examples, of which the run trained on 18." in result.out
-    assert "held-out data" not in result.err and "Warning: 18 of these 24" in result.err
+    assert "held-out data" not in result.err and "say little about new rows" in result.out
     assert "trained on 8 (18 are in its training" in cli("evaluate", adapter=brief, data=data).out
     assert "trained on 18." in cli("evaluate", adapter=whole, data=data, system="Be").out
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])
     result = cli("evaluate", adapter=whole / "best", data=new)
-    assert "trained on 0." in result.out and "Warning" not in result.err
+    assert "trained on 0." in result.out and "say little" not in result.out
     moved = data.rename(tmp_path / "moved.jsonl")
     assert "trained on 18." in cli("evaluate", adapter=whole, data=moved).out
 

@@ -75,4 +75,5 @@ def test_flags_beat_the_file_and_another_commands_setting_is_reported(cli, model
 def test_help_is_quick_because_it_needs_no_dependency(command):
     script = tiny.ROOT / f"scripts/{command}.py"
     text = subprocess.check_output([sys.executable, "-S", script, "--help"], text=True)
-    assert "--model" in text and ("--lr" in text) == (command == "train")
+    assert ("--model" in text) == (command != "compare")
+    assert ("--lr" in text) == (command == "train")

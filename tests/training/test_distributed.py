@@ -103,6 +103,33 @@ def test_two_processes_give_one_processs_losses(train, launch, data, tmp_path, f
     assert text.count("Held-out loss") == text.count("trainable of") == 1
 
 
+SCORED = """
+import sys, minilora
+def letters(responses, references):
+    return sum(map(ord, "".join(responses)))
+if __name__ == "__main__":
+    sys.exit(minilora.main(metric=letters))
+"""
+
+
+@pytest.mark.parametrize("shard", tiny.first_quick([False, True]))
+def test_two_processes_give_one_processs_answers_and_dpo_losses(train, launch, tmp_path, shard):
+    if shard and torch.__version__ < "2.12":
+        pytest.skip("--shard needs torch 2.12")
+    (tmp_path / "scored.py").write_text(SCORED)
+    exec(SCORED, script := {"__name__": "scored"})
+    pairs = tiny.write_rows(
+        tmp_path / "pairs.jsonl", tiny.some_pairs(70)
+    )  # three batches to answer
+    flags = {"data": pairs, "eval_data": pairs, "eval_fraction": None, "max_new_tokens": 3}
+    flags |= USUAL | {"objective": "dpo", "micro_tokens": 300, "steps": 3}
+    one = train(plugins={"metric": script["letters"]}, **flags)
+    arguments = [one / "run.toml", "--output", "two", *["--shard"] * shard]
+    finish(launch(*arguments, program=("scored.py", "train")))
+    assert_same_losses(one, tmp_path / "two", 1e-4)
+    assert tiny.losses(one, "eval_letters") == tiny.losses(tmp_path / "two", "eval_letters")
+
+
 PROBE = """
 import signal, sys, torch, minilora
 from examples import dora, dpo, lora_plus

@@ -83,6 +83,22 @@ def test_an_implied_prompt_ends_between_words(preview, prompt, chosen, rejected)
     assert preview([row], objective="dpo") == expected
 
 
+def test_a_table_with_a_title_and_semicolons_is_the_same_pairs(preview, tmp_path):
+    (tmp_path / "a.csv").write_text("My pairs\n\nPrompt;Chosen;Rejected\nSky?;It is blue;No\n")
+    expected = preview([{"prompt": "Sky?", **SIDES}], objective="dpo")
+    assert preview(tmp_path / "a.csv", objective="dpo") == expected
+
+
+def test_evaluate_scores_other_pairs_as_pairs_and_other_rows_as_rows(train, cli, pairs, data):
+    start = train()
+    run = train(adapter=start, data=pairs, eval_data=pairs, eval_fraction=None, lr=0.001, **DPO)
+    (result,) = cli("evaluate", adapter=run, data=pairs, json=True).json
+    assert result["loss"] == pytest.approx(tiny.losses(run, "eval_loss")[-1], rel=1e-3)
+    assert "perplexity" in cli("evaluate", adapter=run, data=data).out
+    shutil.rmtree(start)
+    assert "reference" in cli("evaluate", adapter=run, status=2).err.splitlines()[-1]
+
+
 def test_templates_of_an_earlier_stage_keep_their_format(preview):
     flags = {"prompt_template": "Q: {text}\\n", "response_template": "A: {label}"}
     expected = preview([{"text": "Sky?", "label": side} for side in SIDES.values()], **flags)

@@ -82,6 +82,11 @@ def test_a_scored_run_resumes_exactly_and_needs_its_function(train, cli, at_step
     assert len(set(tiny.losses(whole, "eval_letters"))) > 2
 
 
+def test_without_a_metric_the_length_of_answers_is_no_part_of_a_run(train, cli):
+    said = cli("train", output=train(), resume=True, max_new_tokens=80).err
+    assert "--max-new-tokens is not used" in said
+
+
 def test_a_best_that_is_ahead_of_the_checkpoint_keeps_its_score(train, cli, at_step):
     at_step(5, tiny.crash)
     run = train(plugins={"metric": scripted(0, 0.1, 0.9)}, steps=6, save_every=3, status=1, **HELD)
@@ -123,6 +128,18 @@ def test_what_cannot_be_scored_is_refused_or_reported(train, tmp_path):
     assert "The metric in recipe.toml is not used" in train.last.err
 
 
+@pytest.mark.parametrize(
+    ("length", "metric", "limit"),
+    [(9, "exact", 28), (9, "bleu", 256), (299, "bleu", 608), (5000, "exact", 1024)],
+)
+def test_the_length_of_answers_follows_the_references(train, tmp_path, length, metric, limit):
+    rows = [{"prompt": f"{n}:", "completion": "x" * length} for n in range(4)]
+    data = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    train(data=data, metric=metric, eval_fraction=0.25, dry_run=True)
+    assert f"up to {limit} tokens" in train.last.err
+    assert ("will be cut" in train.last.err) == (length > limit)
+
+
 def test_the_kv_cache_is_in_the_plan(cli, data, tmp_path):
     tiny.write_tokenizer(tmp_path / "m")
     (tmp_path / "m/config.json").write_text(json.dumps(tiny.LLAMA_7B))
@@ -143,5 +160,7 @@ def test_the_sample_is_scored_unless_its_run_began_without(cli, model, tmp_path)
     flags = {"model": model(), "dry_run": True}
     assert "metric        exact" in cli("train", **flags).err
     assert "metric" not in cli("train", eval_fraction=0, **flags).err
+    own = type("Own", (minilora.Objective,), {})()
+    assert "metric" not in cli("train", plugins={"objective": own}, **flags).err
     (tmp_path / "old.toml").write_text("format_version = 2\ndata = []")
     assert "metric" not in cli("train", "old.toml", **flags).err

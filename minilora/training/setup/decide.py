@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from minilora.core.adapt import lora_layers
 from minilora.data.dataset import Source
 from minilora.data.examples import Examples
+from minilora.data.held_out import count_leaked
 from minilora.errors import InputError
 from minilora.formats.run_folder.claim import check_run_names, weight_names
 from minilora.formats.run_folder.owner import Folder
@@ -109,7 +110,11 @@ def set_up(
 
     origin.settings = asdict(config)
     origin.data = data
-    origin.held_out = {"count": held_out.group_count, "fingerprint": held_out.row_fingerprint()}
+    origin.held_out = {
+        "count": held_out.group_count,
+        "also_in_training": count_leaked(held_out, examples),
+        "fingerprint": held_out.row_fingerprint(),
+    }
     origin.adapter = origin.adapter or fingerprints
     origin.date = description.form.wording.today.date().isoformat()
     origin.dtype = NAMES[precision.compute]

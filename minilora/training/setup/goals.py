@@ -57,7 +57,9 @@ def held_out_scoring(
     questions = questions_of(held_out, description.form, description.max_length)
     # The first of a group stands for it. For DPO, that is the chosen answer.
     first_ones = [questions[index] for index in held_out.group_bounds[:-1]]
-    return plan_scoring(first_ones, metrics, description.form, config.max_new_tokens)
+    return plan_scoring(
+        first_ones, metrics, description.form, description.max_length, config.max_new_tokens
+    )
 
 
 def with_rate(description: Description) -> Description:

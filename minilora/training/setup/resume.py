@@ -101,6 +101,9 @@ def check_settings(origin: Origin, config: Config) -> None:
         changed.remove("dtype")
     if "adapter" in changed and before["adapter"] and config.adapter:  # It may have moved.
         changed.remove("adapter")
+    has_metric = config.metric or "metric" in (config.plugins or {})
+    if "max_new_tokens" in changed and not has_metric:  # A recipe may hold it for `generate`.
+        changed.remove("max_new_tokens")
     if changed:
         listed = ", ".join(f"{flag(name)} {before[name]!r} -> {now[name]!r}" for name in changed)
         raise InputError(

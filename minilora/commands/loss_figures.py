@@ -1,0 +1,91 @@
+"""What `evaluate` measures without generating: the objective's loss, and the token accuracy."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from minilora.commands import run_rows
+from minilora.data.examples import Examples
+from minilora.errors import InputError, RunFailed
+from minilora.loading.description import Description, describe
+from minilora.loading.loaded import Loaded, load_model
+from minilora.system.messages import chose
+from minilora.training.distributed import World
+from minilora.training.dpo import pair_sums
+from minilora.training.evaluation import evaluate_means, example_sums
+from minilora.training.passes import BEST_PASS
+from minilora.training.past_run import PastRun
+from minilora.training.plugins import Plugins
+
+LARGEST_LOSS = 700  # Above this, the perplexity is beyond a float.
+
+
+def loss_figures(
+    loaded: Loaded, plugins: Plugins, examples: Examples, reference: Tensor | None
+) -> tuple[dict[str, float], list[float]]:
+    """The figures that need no generation, and each example's mean loss for a trained token."""
+    micro_tokens = tokens_in_a_pass(loaded)
+    losses, hits = example_sums(loaded.model, examples, micro_tokens)  # each [examples]
+    tokens = examples.trained.count(1)
+    token_loss = losses.sum().item() / tokens
+    if reference is not None:
+        loss, sums = pair_sums(-losses, -reference, loaded.description.config.beta)
+        sums = {"loss": loss} | sums
+        figures = {name: total.item() / examples.group_count for name, total in sums.items()}
+    elif plugins.has_objective:
+        chose("objective", plugins.names()["objective"], "a plug-in, so there is no perplexity")
+        plugins.objective.start(loaded)
+        figures = evaluate_means(loaded.model, plugins.objective, examples, micro_tokens, World())
+    else:
+        perplexity = math.exp(token_loss) if token_loss < LARGEST_LOSS else math.inf
+        figures = {"loss": token_loss, "perplexity": perplexity}
+    if not math.isfinite(figures["loss"] + figures.get("perplexity", 0) + token_loss):
+        raise RunFailed(
+            f"The loss is {figures['loss']}: the model overflows. Try --dtype bf16 or fp32."
+        )
+    figures["token_accuracy"] = hits.sum().item() / tokens
+    pairs = zip(losses.tolist(), examples, strict=True)
+    return figures, [loss / sum(example.trained) for loss, example in pairs]
+
+
+def reference_losses(
+    run: PastRun | None, scored: Description, plugins: Plugins, examples: Examples
+) -> Tensor:
+    """DPO's reference is the model as its run started. It is freed before the trained one loads."""
+    config = scored.config
+    start = replace(config, adapter=None, chat_template="none")
+    if config.adapter and scored.brings_tokenizer:
+        start = replace(start, tokenizer=config.tokenizer or config.adapter)
+    if run:
+        of_model = ("model", "revision", "tokenizer", "add_tokens")
+        wanted = ("adapter",) if config.adapter else ("adapter", *of_model)
+        start = replace(start, **run_rows.settings_of(run, wanted))
+    for place in filter(None, (start.adapter, start.model)):
+        if Path(place).is_absolute() and not Path(place).exists():
+            raise InputError(
+                f"The run's reference, {place}, is gone. If it has moved, correct it in the run's "
+                "run.toml."
+            )
+    reason = "the model as the run started" if run else "no run shows another start"
+    chose("reference", start.adapter or start.model, reason)
+
+    description = describe(start, plugins.family)
+    loaded = load_model(description, plugins.layer, longest=max(examples.lengths()))
+    if run and start.adapter:  # That adapter may have been trained further since.
+        weights = dict(loaded.model.named_parameters()) | dict(loaded.model.named_buffers())
+        for name, saved in run.progress().start_weights.items():
+            if name in weights and weights[name].shape == saved.shape:
+                weights[name].data.copy_(saved)
+    losses, _ = example_sums(loaded.model, examples, tokens_in_a_pass(loaded))
+    return losses
+
+
+def tokens_in_a_pass(loaded: Loaded) -> int:
+    micro_tokens = loaded.description.config.micro_tokens
+    if isinstance(micro_tokens, int):
+        return micro_tokens
+    micro_tokens = min(BEST_PASS[loaded.model.device.type], 4096)
+    chose("micro-tokens", micro_tokens, "a good size for this device")
+    return micro_tokens
