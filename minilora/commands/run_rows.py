@@ -25,6 +25,7 @@ from minilora.options.sources import resolve
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
+from minilora.training.history import curve
 from minilora.training.past_run import PastRun
 from minilora.training.plugins import Plugins
 from minilora.training.schedule import step_indices
@@ -60,7 +61,7 @@ def reading_settings(run: PastRun, given: Json) -> Json:
 
 def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examples, Description]:
     """`config` has the run's settings."""
-    if config.eval_fraction == 0 or not any("eval_loss" in record for record in run.history[:1]):
+    if config.eval_fraction == 0 or not curve(run.history, "eval_loss"):
         raise InputError(f"The run in {run.folder} held no rows out. Give some with --data.")
     for path in map(Path, config.eval_data or config.data):
         if path.is_absolute() and not path.exists():

@@ -66,4 +66,6 @@ def run_of(weights: str | Path) -> PastRun | None:
     if not (is_run(folder) and (folder / names.SETTINGS).is_file()):
         return None
     path = folder / names.METRICS
-    return PastRun(folder, read_metrics(path, REMEDY) if path.is_file() else [])
+    if path.is_file():
+        return PastRun(folder, read_metrics(path, REMEDY))
+    return PastRun(folder, PastRun(folder, []).progress().history)

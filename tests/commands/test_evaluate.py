@@ -152,6 +152,7 @@ def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])
     result = cli("evaluate", adapter=whole / "best", data=new)
     assert "trained on 0." in result.out and "say little" not in result.out
+    (whole / "metrics.jsonl").unlink()
     moved = data.rename(tmp_path / "moved.jsonl")
     assert "trained on 18." in cli("evaluate", adapter=whole, data=moved).out
 

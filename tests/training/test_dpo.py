@@ -74,6 +74,7 @@ def test_each_side_is_the_same_prompt_and_response_row(preview, chatml, tmp_path
         ("The sky is", " blue.", " green."),
         ("The sky is", " blue", " black"),
         ("It is", " blue", " blue, I think"),
+        ("Pick one:", " (a)", " [b]"),
         ("天空是", "蓝色的", "绿色的"),
     ],
 )
@@ -127,6 +128,11 @@ def test_equal_sides_and_unused_columns_are_reported(preview):
         ({"prompt": "Sky?", **SIDES}, DPO | {"text_template": "{prompt}"}, "--text-template"),
         ({"prompt": "Sky?", **SIDES}, DPO | {"beta": 0}, "--beta"),
         ({"prompt": "Sky?", **SIDES}, DPO | {"data": None}, "--data"),
+        (
+            {"prompt": "Sky?", "chosen": [GOOD], "rejected": [BAD]},
+            DPO | {"response_template": "{chosen}"},
+            "--response-template takes only text",
+        ),
         ({"chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, {}, "add --objective dpo"),
     ],
 )
