@@ -141,7 +141,7 @@ def pair_tokens(chosen: list, rejected: list) -> Json:
 
 
 def trl(job: Json, folder: Path) -> None:
-    """SFTTrainer or DPOTrainer as it comes, but for the dtype, the order of rows and the schedule."""
+    """SFTTrainer or DPOTrainer as it comes, but for the dtype, the order and the schedule."""
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -155,7 +155,7 @@ def trl(job: Json, folder: Path) -> None:
                 log_step(folder, float(logs["loss"]), time.perf_counter() - self.began)
 
     class GivenTokens(DPOTrainer):
-        """Its own tokens would also train the line break that a template puts after a turn."""
+        """Its own tokens would also train a template's line break after the turn."""
 
         def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
             return dataset
