@@ -24,6 +24,7 @@ from minilora.training.plan import Plan
 from minilora.training.report import count_parameters, prompt_to_try, sample_answer, sample_prompt
 from minilora.training.results import result_kind
 from minilora.training.setup.decide import Setup
+from minilora.training.setup.goals import automatic_rate
 from minilora.training.setup.start import add_trained_tokens
 
 
@@ -114,7 +115,8 @@ def print_notes(setup: Setup, plan: Plan, step: int) -> None:
     if not curve(history, "grad_norm"):
         note("Warning: every step overflowed while the loss scale settled. Train for longer.")
         return
-    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr)
+    auto_lr, _ = automatic_rate(setup.description)
+    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr, auto_lr)
     if diagnosis:
         note(diagnosis)
 

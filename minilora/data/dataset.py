@@ -99,9 +99,10 @@ def open_files(
 
         shape = source.shape
         optional = [column for column in shape.optional if column in source.first.columns]
-        reason = f"{shape.name}, from {', '.join(dict.fromkeys(shape.columns + optional))}"
+        used = ", ".join(dict.fromkeys(shape.columns + optional))
+        reason = f"{shape.name}, from {used}"
         if reading.grouping.rows:
-            reason += ", as the objective gives them"
+            reason = f"{used}, as the objective gives them"
         unused = unused_columns(source.first, shape)
         if unused:
             reason += f"; not used: {', '.join(map(shown_name, unused))}"

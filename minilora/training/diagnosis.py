@@ -13,7 +13,7 @@ CLEAR_AMOUNT = 0.01
 BLOW_UP = 0.5  # Small losses are erratic, so a smaller rise in training is no sign of divergence.
 
 
-def diagnose(history: list[Json], metric: str | None, lr: float) -> str | None:
+def diagnose(history: list[Json], metric: str | None, lr: float, auto_lr: float) -> str | None:
     """One line with what to try, or None if the curves look sound."""
     losses = [point.value for point in curve(history, "loss")]
     if not losses:
@@ -21,7 +21,7 @@ def diagnose(history: list[Json], metric: str | None, lr: float) -> str | None:
     # One step's loss depends on its rows. The jumps between neighbours show by how much.
     noise = median([abs(a - b) for a, b in pairwise(losses)] or [0])
     held_out = evaluations(history, metric)
-    lower_rate = f"Try a lower rate, such as --lr {lr / 5:.1g}."
+    lower_rate = f"Try a lower rate, such as --lr {min(lr / 5, auto_lr):.1g}."
 
     rise = training_rise(losses, noise)
     if rise:
@@ -40,12 +40,12 @@ def diagnose(history: list[Json], metric: str | None, lr: float) -> str | None:
                 "Use best/, or try fewer --epochs, a lower --lr or more rows."
             )
     fall = late_fall(held_out, losses, noise)
-    if fall:
-        return (
-            f"The run was still improving quickly when it ended: {fall}. Try more --epochs or "
-            "--steps, or a higher --lr."
-        )
-    return None
+    if not fall:
+        return None
+    remedy = "Try more --epochs or --steps"
+    if lr < auto_lr / 2:
+        remedy += f", or a higher rate: --lr auto gives {auto_lr:.2g}"
+    return f"The run was still improving quickly when it ended: {fall}. {remedy}."
 
 
 def training_rise(losses: list[float], noise: float) -> str | None:
@@ -76,6 +76,8 @@ def late_fall(held_out: list[Evaluation], losses: list[float], noise: float) -> 
     third = len(losses) // 3
     middle = losses[-2 * third : -third]
     if not middle or not is_below(losses[-third:], middle, noise):
+        return None
+    if fmean(middle) > fmean(losses[:third]):  # Then the end is only a recovery.
         return None
     return (
         f"in its last third, the loss fell from {fmean(middle):.4f} to {fmean(losses[-third:]):.4f}"

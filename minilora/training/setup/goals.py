@@ -62,20 +62,20 @@ def held_out_scoring(
     )
 
 
+def automatic_rate(description: Description) -> tuple[float, str]:
+    width = description.stored.sizes.hidden
+    reason = f"5e-4 × (2000 / {width}) ^ 0.781, a rule for LoRA by the model's width"
+    if "none" in description.config.targets:
+        return rate_for_width(width) / 10, f"a tenth of {reason}, as whole weights need less"
+    return rate_for_width(width), reason
+
+
 def with_rate(description: Description) -> Description:
     """It turns --lr auto into a number, which is what the run records."""
     config = description.config
     if config.lr != "auto":
         return description
-    width = description.stored.sizes.hidden
-    lr = rate_for_width(width)
-    reason = f"5e-4 × (2000 / {width}) ^ 0.781, a rule for LoRA by the model's width"
-    if "none" in config.targets:
-        lr /= 10
-        reason = f"a tenth of {reason}, as whole weights need less"
-    elif config.objective == "dpo":
-        lr /= 10
-        reason = f"a tenth of {reason}, as DPO needs less"
+    lr, reason = automatic_rate(description)
     chose("lr", f"{lr:.2g}", reason)
     if "none" not in config.targets and config.alpha != RULE_ALPHA:
         note(f"That rule is for --alpha {RULE_ALPHA}. A higher one acts like a higher rate.")
