@@ -109,14 +109,15 @@ def print_notes(setup: Setup, plan: Plan, step: int) -> None:
     peak = peak_memory(setup.device.kind)
     if peak:
         chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
-    if step < setup.hyper.steps:
+    stopped_early = step < setup.hyper.steps
+    if stopped_early:
         wanted = f"better {setup.first_metric}" if setup.first_metric else "lower held-out loss"
         note(f"Stopped at step {step}: no {wanted} for --patience steps.")
     if not curve(history, "grad_norm"):
         note("Warning: every step overflowed while the loss scale settled. Train for longer.")
         return
     auto_lr, _ = automatic_rate(setup.description)
-    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr, auto_lr)
+    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr, auto_lr, stopped_early)
     if diagnosis:
         note(diagnosis)
 

@@ -13,7 +13,9 @@ CLEAR_AMOUNT = 0.01
 BLOW_UP = 0.5  # Small losses are erratic, so a smaller rise in training is no sign of divergence.
 
 
-def diagnose(history: list[Json], metric: str | None, lr: float, auto_lr: float) -> str | None:
+def diagnose(
+    history: list[Json], metric: str | None, lr: float, auto_lr: float, stopped_early: bool = False
+) -> str | None:
     """One line with what to try, or None if the curves look sound."""
     losses = [point.value for point in curve(history, "loss")]
     if not losses:
@@ -40,7 +42,7 @@ def diagnose(history: list[Json], metric: str | None, lr: float, auto_lr: float)
                 "Use best/, or try fewer --epochs, a lower --lr or more rows."
             )
     fall = late_fall(held_out, losses, noise)
-    if not fall:
+    if not fall or stopped_early:  # More steps would not help a run that ran out of patience.
         return None
     remedy = "Try more --epochs or --steps"
     if lr < auto_lr / 2:
@@ -66,7 +68,7 @@ def late_fall(held_out: list[Evaluation], losses: list[float], noise: float) -> 
     """A decaying rate flattens the very end of any curve, so we look further back than that."""
     if held_out:
         last = held_out[-1]
-        late = [point for point in held_out if 0.4 <= point.step / last.step <= 0.8]
+        late = [point for point in held_out if 0.4 * last.step <= point.step <= 0.8 * last.step]
         earlier = late[-1] if late else held_out[0]
         if not is_below([last.loss], [earlier.loss]):
             return None

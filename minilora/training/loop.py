@@ -97,9 +97,9 @@ def train_step(
         optimizer.step()
     state.step = step
 
+    loss_scale = scaler.get_scale()  # the one that this step ran with
     # The scaler halves its scale after an overflow, and doubles it after many good steps.
     # So an overflow is normal, unless there is no scale left to lower.
-    loss_scale = scaler.get_scale()
     scaler.update()
     if finite or scaler.get_scale() > LOWEST_SCALE:
         state.incurable_overflows = 0

@@ -57,6 +57,7 @@ def test_the_first_metric_picks_best_and_counts_patience(train, cli):
     run = train(plugins=plugins, steps=20, patience=4, **HELD)
     assert tiny.losses(run, "eval_judge") == [0.1, 0.7, 0.3, None]
     losses = tiny.losses(run, "eval_loss")
+    assert "no better judge" in train.last.err and "still improving" not in train.last.err
     assert losses[1] > losses[-1] and "step 2 had held-out loss" in train.last.out
     (result,) = cli("evaluate", adapter=run / "best", json=True).json
     assert result["loss"] == pytest.approx(losses[1], rel=1e-5)
