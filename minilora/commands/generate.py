@@ -16,7 +16,7 @@ from minilora.errors import InputError
 from minilora.loading.data import check_token, open_prompt_files
 from minilora.loading.description import Description, describe
 from minilora.loading.loaded import Loaded, complete, load_model, sampling_of
-from minilora.models.sampling import Sampling, check_prompt, new_tokens
+from minilora.models.sampling import Sampling, check_prompt, generating, new_tokens
 from minilora.options.config import Config
 from minilora.system.memory import tune_allocator
 from minilora.system.messages import note, printable
@@ -104,10 +104,11 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
                 yield token
 
     answer = ""
-    for piece in text_pieces(tokens(), loaded.tokenizer):
-        # A program that reads the answer from a pipe needs it exactly.
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-        answer += piece
+    with generating(loaded.model):
+        for piece in text_pieces(tokens(), loaded.tokenizer):
+            # A program that reads the answer from a pipe needs it exactly.
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            answer += piece
     print(flush=True)
     if not ended:
         note(f"The answer {UNFINISHED}")

@@ -15,7 +15,7 @@ from minilora.system.messages import chose
 from minilora.training.distributed import World
 from minilora.training.dpo import pair_sums
 from minilora.training.evaluation import evaluate_means, example_sums
-from minilora.training.passes import BEST_PASS
+from minilora.training.passes import BEST_PASS, largest_useful_pass
 from minilora.training.past_run import PastRun
 from minilora.training.plugins import Plugins
 
@@ -26,7 +26,7 @@ def loss_figures(
     loaded: Loaded, plugins: Plugins, examples: Examples, reference: Tensor | None
 ) -> tuple[dict[str, float], list[float]]:
     """The figures that need no generation, and each example's mean loss for a trained token."""
-    micro_tokens = tokens_in_a_pass(loaded)
+    micro_tokens = tokens_in_a_pass(loaded, examples)
     losses, hits = example_sums(loaded.model, examples, micro_tokens)  # each [examples]
     tokens = examples.trained.count(1)
     token_loss = losses.sum().item() / tokens
@@ -78,14 +78,17 @@ def reference_losses(
         for name, saved in run.progress().start_weights.items():
             if name in weights and weights[name].shape == saved.shape:
                 weights[name].data.copy_(saved)
-    losses, _ = example_sums(loaded.model, examples, tokens_in_a_pass(loaded))
+    losses, _ = example_sums(loaded.model, examples, tokens_in_a_pass(loaded, examples))
     return losses
 
 
-def tokens_in_a_pass(loaded: Loaded) -> int:
+def tokens_in_a_pass(loaded: Loaded, examples: Examples) -> int:
     micro_tokens = loaded.description.config.micro_tokens
     if isinstance(micro_tokens, int):
         return micro_tokens
-    micro_tokens = min(BEST_PASS[loaded.model.device.type], 4096)
-    chose("micro-tokens", micro_tokens, "a good size for this device")
+    usual = min(BEST_PASS[loaded.model.device.type], 4096)
+    first = [examples.group(index) for index in range(min(64, examples.group_count))]
+    # There is no memory plan here, so a long shared prefix gets only so much more room.
+    micro_tokens = min(largest_useful_pass([first], usual), 2 * max(usual, *examples.lengths()))
+    chose("micro-tokens", micro_tokens, "a good size for this device and these rows")
     return micro_tokens

@@ -45,7 +45,8 @@ def print_plan(setup: Setup, plan: Plan) -> None:
         "grad_scaler": setup.precision.needs_scaler,
         "steps": setup.hyper.steps,
         "micro_tokens": plan.micro_tokens,
-        "checkpointing": plan.checkpointing,
+        "checkpointing": plan.checkpointing > 0,
+        "recomputed_layers": round(plan.checkpointing * len(model.layers)),
         **{f"{name}_gib": round(size / GIB, 3) for name, size in plan.uses.items()},
         "peak_gib": round(plan.peak / GIB, 3),
         "fits": plan.fits,
@@ -54,7 +55,7 @@ def print_plan(setup: Setup, plan: Plan) -> None:
         print(json.dumps(facts))
         return
     for name, value in facts.items():
-        print(f"{name:<17}{value}")
+        print(f"{name:<18}{value}")
 
 
 def sample_prompt_of(setup: Setup) -> list[int]:

@@ -29,7 +29,14 @@ from minilora.training.plan import Plan
 from minilora.training.plugins import Plugins
 from minilora.training.scoring import held_out_scores, joined
 from minilora.training.setup.decide import Setup, set_up
-from minilora.training.setup.fit import advice, does_not_fit, find_remedy, plan_memory, take_budget
+from minilora.training.setup.fit import (
+    advice,
+    does_not_fit,
+    find_remedy,
+    plan_memory,
+    suggest_int8_products,
+    take_budget,
+)
 from minilora.training.setup.outputs import begin_results
 from minilora.training.setup.start import start, tokens_to_learn
 from minilora.training.state import TrainState
@@ -59,6 +66,7 @@ def plan_and_run(setup: Setup, folder: Folder | None, caller: Caller) -> Result:
         print_plan(setup, plan)
     if refusal:
         raise refusal
+    suggest_int8_products(setup)
     if setup.config.dry_run:
         return Result(None, [])
 

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .kernels import TiledAttention, on_device
+from .kernels import on_device
+from .tiled_attention import TiledAttention
+from .tiles import Call, cut_tiles, gather, mostly_shared
 
 # Each list ends in MATH, which takes any call, so "No available kernel" cannot happen.
 BACKENDS = {
@@ -38,9 +40,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: str)
     """The same as plain_attention(). The fast kernels never hold all of the scores at once."""
     if kernel == "math":
         return plain_attention(q, k, v, mask)
-    if kernel == "tiled":
-        if mask is None and q.dtype == torch.bfloat16 and q.is_cpu:
-            return TiledAttention.apply(q, k, v)
+    if kernel == "tiled":  # What our own kernel cannot take comes here.
         kernel = "flash"
     if kernel != "flash" or mask is not None:
         # Only flash takes fewer KV heads than query heads. The others would quietly fall to MATH.
@@ -96,10 +96,13 @@ class Rows:
 
     To attend, we lay the rows out again, padded on the right in a few blocks of like length.
     The padding comes after every real token, so causal attention ignores it with no mask.
+    That repeats the queries of a shared prefix, so attend() takes tiles where they are faster.
     """
 
     def __init__(self, paths: list[list[int]], device: torch.device | str) -> None:
         self.paths = paths
+        self.longest = max(len(path) for path in paths)
+        self.mostly_shared = mostly_shared(paths)
         self.shapes: list[tuple[int, int]] = []  # the rows and the length of each block
         padded: list[int] = []  # the slot at each place of the layout
         slot_count = 1 + max(max(path) for path in paths)
@@ -119,9 +122,17 @@ class Rows:
         self.places = on_device(places, device)
         self.positions = on_device(positions, device)
         self.masks: dict[tuple, Tensor] = {}  # Layers with the same pattern share their masks.
+        self.calls: dict[tuple, list[Call]] = {}  # So they do their tiles.
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        if self.mostly_shared or self.takes_own_kernel(pattern, q):
+            return self.attend_in_tiles(pattern, q, k, v)
+        return self.attend_in_blocks(pattern, q, k, v)
+
+    def attend_in_blocks(
+        self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         outputs = []
         for block in zip(self.lay_out(q), self.lay_out(k), self.lay_out(v), strict=True):
@@ -163,6 +174,48 @@ class Rows:
             chunk = (q[:, :, start:end], k[:, :, first_key:end], v[:, :, first_key:end])
             outputs.append(attention(*chunk, self.masks[entry], pattern.kernel))
         return torch.cat(outputs, dim=2)
+
+    def takes_own_kernel(self, pattern: AttentionPattern, q: Tensor) -> bool:
+        suits = q.is_cpu and q.dtype == torch.bfloat16 and not pattern.needs_mask(self.longest)
+        return pattern.kernel == "tiled" and suits
+
+    def attend_in_tiles(self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The same as attend_in_blocks(). If q is shorter than k, only the last slots ask."""
+        own_kernel = self.takes_own_kernel(pattern, q)
+        entry = (pattern, q.dtype, len(q))
+        if entry not in self.calls:
+            self.calls[entry] = self.plan_calls(pattern, own_kernel, len(k) - len(q), q.dtype)
+        if own_kernel:
+            return TiledAttention.apply(q, k, v, self.calls[entry]).flatten(1)
+        outputs = []
+        for queries, keys, mask in self.calls[entry]:
+            tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
+            tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
+            tile_v = gather(v.transpose(0, 1), keys)[None]
+            if mask is None:
+                out = self.attend_in_block(pattern, tile_q, tile_k, tile_v)
+            else:
+                out = attention(tile_q, tile_k, tile_v, mask, pattern.kernel)
+            outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
+        return torch.cat(outputs)
+
+    def plan_calls(
+        self, pattern: AttentionPattern, own_kernel: bool, start: int, dtype: torch.dtype
+    ) -> list[Call]:
+        calls = []
+        for tile in cut_tiles(self.paths, own_kernel, start):
+            keys = tile.key_ranges()
+            mask = None
+            if own_kernel:
+                mask = torch.where(tile.unseen(), -torch.inf, 0).to(dtype)
+            elif not tile.is_whole_row:
+                positions = self.positions[None]  # [1, slots]
+                key_positions = gather(positions, keys)[0]
+                mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
+                unseen = tile.unseen().to(mask.device, non_blocking=True)
+                mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
+            calls.append(Call(slice(tile.start - start, tile.end - start), keys, mask))
+        return calls
 
 
 def blocks_of_like_length(paths: list[list[int]]) -> list[list[list[int]]]:

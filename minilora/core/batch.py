@@ -55,6 +55,14 @@ def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]
     return ids, paths
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens the two start with alike."""
+    for position, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return position
+    return min(len(first), len(second))
+
+
 def input_ids(example: Example) -> list[int]:
     """The tokens before the last target. Nothing from there on is used to predict anything."""
     untrained_at_end = example.trained[::-1].index(True)

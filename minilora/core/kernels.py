@@ -12,8 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TILE = 128  # how many queries' scores exist at once
-
 Dense = Callable[[torch.dtype], Tensor]  # gives a frozen weight in the dtype that is asked for
 
 
@@ -58,14 +56,16 @@ def prefers_onednn() -> bool:
 def frozen_linear(x: Tensor, dense: Dense, bias: Tensor | None) -> Tensor:
     """x @ W.T + bias, for a W that does not train."""
     if torch.compiler.is_compiling():
-        y = F.linear(x, dense(x.dtype))
-    else:
-        y = FrozenMatmul.apply(x, dense)
+        return add_bias(F.linear(x, dense(x.dtype)), bias)
+    return add_bias(FrozenMatmul.apply(x, dense), bias)
+
+
+def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
-    if x.ndim != 2:  # Then y may be a view, which autograd does not let us change in place.
-        return y + bias.to(x.dtype)
-    return y.add_(bias.to(x.dtype))
+    if y.ndim != 2:  # Then y may be a view, which autograd does not let us change in place.
+        return y + bias.to(y.dtype)
+    return y.add_(bias.to(y.dtype))
 
 
 class FrozenMatmul(torch.autograd.Function):
@@ -79,15 +79,6 @@ class FrozenMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return matmul(grad, ctx.dense(grad.dtype).T), None
-
-
-def log_softmax_(logits: Tensor) -> Tensor:
-    """logits.log_softmax(-1) in fp32, outside autograd. It may overwrite the logits."""
-    if not logits.is_cpu:
-        return logits.log_softmax(-1, torch.float32)
-    # A CPU finishes reading each row before it writes it, so no second fp32 tensor is needed.
-    logits = logits.float()
-    return torch.log_softmax(logits, -1, out=logits)
 
 
 def plain_normalise(x: Tensor, eps: float) -> Tensor:
@@ -149,64 +140,3 @@ class SwiGLU(torch.autograd.Function):
         grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
         grad_up = F.silu(gate).mul_(grad)
         return grad_gate, grad_up
-
-
-class TiledAttention(torch.autograd.Function):
-    """attention.plain_attention() with no mask, a tile of queries at a time.
-
-    It is the idea of flash attention (Dao et al., 2022) in plain matmuls: backward computes each
-    tile's weights again. For bf16 on a CPU it takes about half the time of torch's own kernel.
-    The `group` query heads that share a KV head are stacked, so that no key is copied.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        _, kv_heads, length, _ = k.shape
-        q = q.unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, length, d]
-        k = k.flatten(0, 1)  # [rows * kv_heads, length, d]
-        v = v.flatten(0, 1)
-        out = torch.empty_like(q)
-        for start in range(0, length, TILE):
-            end = min(start + TILE, length)
-            _, weights = tile_weights(q, k, start, end)
-            out[:, :, :, start:end] = (weights @ v[:, :end]).view_as(q[:, :, :, start:end])
-        return out.flatten(1, 2)  # [rows, heads, length, d]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        q, k, v = ctx.saved_tensors
-        kv_shape = k.shape
-        _, kv_heads, length, head_dim = kv_shape
-        q = q.unflatten(1, (kv_heads, -1))
-        grad = grad.unflatten(1, (kv_heads, -1))
-        k = k.flatten(0, 1)
-        v = v.flatten(0, 1)
-        grad_q = torch.empty_like(q)
-        # Every tile adds to these two, so they are summed in fp32.
-        grad_k = k.new_zeros(k.shape, dtype=torch.float32)
-        grad_v = v.new_zeros(v.shape, dtype=torch.float32)
-        for start in range(0, length, TILE):
-            end = min(start + TILE, length)
-            tile, weights = tile_weights(q, k, start, end)
-            grad_out = grad[:, :, :, start:end].reshape(tile.shape)
-            grad_weights = grad_out @ v[:, :end].mT
-            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_q[:, :, :, start:end] = (grad_scores @ k[:, :end]).view_as(q[:, :, :, start:end])
-            grad_k[:, :end] += grad_scores.mT @ tile
-            grad_v[:, :end] += weights.mT @ grad_out
-        grad_q = grad_q.mul_(head_dim**-0.5).flatten(1, 2)
-        return grad_q, grad_k.to(k.dtype).view(kv_shape), grad_v.to(v.dtype).view(kv_shape)
-
-
-def tile_weights(q: Tensor, k: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
-    """A tile's scaled queries, and their attention weights over the keys up to `end`."""
-    head_dim = q.shape[-1]
-    queries = end - start
-    tile = q[:, :, :, start:end] * head_dim**-0.5
-    tile = tile.reshape(len(k), -1, head_dim)  # [rows * kv_heads, group * queries, d]
-    scores = tile @ k[:, :end].mT  # [rows * kv_heads, group * queries, end]
-    # Only the tile's own keys can lie in a query's future.
-    future = q.new_full((queries, queries), -torch.inf).triu_(1)
-    scores.view(len(k), -1, queries, end)[..., start:] += future
-    return tile, scores.softmax(dim=-1)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .batch import Batch
-from .kernels import log_softmax_, matmul
+from .frozen_head import FrozenHeadLoss
 from .linear import Linear
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
@@ -39,8 +39,7 @@ def token_losses(model: Any, batch: Batch) -> Tensor:
     if not is_frozen_linear(head):
         return map_logits(plain_losses, [model], batch)
     hidden = head_inputs(model, batch)
-    size = chunk_size(model.vocab, hidden.device.type)
-    return FrozenHeadLoss.apply(hidden, head.weight, head.bias, batch.targets, size)
+    return FrozenHeadLoss.apply(hidden, head.weight, head.bias, batch.targets)
 
 
 def map_logits(function: Callable[..., Tensor], models: Sequence[Any], batch: Batch) -> Tensor:
@@ -70,37 +69,3 @@ def is_frozen_linear(head: nn.Module) -> bool:
     """Any other head, even a subclass, may compute more than x @ W.T + bias."""
     trains = any(param.requires_grad for param in head.parameters())
     return type(head) in (Linear, nn.Linear) and not trains
-
-
-class FrozenHeadLoss(torch.autograd.Function):
-    """A frozen head and plain_losses() in one, which never computes the logits twice.
-
-    A token's gradient is (softmax - one-hot) @ W. It needs nothing that comes later but a scalar
-    factor, so we form it in forward, while the chunk's logits exist.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, size: int
-    ) -> Tensor:
-        losses = []
-        gradients = []
-        for chunk, target in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-            log_p = log_softmax_(matmul(chunk, weight, bias))  # [chunk, vocab]
-            target_log_p = log_p.gather(1, target)  # [chunk, 1]
-            losses.append(-target_log_p[:, 0])
-            if ctx.needs_input_grad[0]:
-                # In place, log_p becomes the softmax, less 1 at the target.
-                log_p.exp_().scatter_(1, target, target_log_p.expm1())
-                gradients.append(matmul(log_p.to(weight.dtype), weight.T))  # [chunk, width]
-            del log_p  # This frees the chunk before the next one is made.
-        if gradients:
-            ctx.save_for_backward(torch.cat(gradients))
-        return torch.cat(losses)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gradients,) = ctx.saved_tensors
-        # We multiply in fp32, because `grad` carries the loss scale, which may not fit in fp16.
-        scaled = gradients.float() * grad[:, None]
-        return scaled.to(gradients.dtype), None, None, None, None

@@ -2,26 +2,32 @@
 
 Each weight is stored as a small code, and a group of weights shares one scale: their largest
 magnitude, or absmax. The matrix is rebuilt for each product, in forward and again in backward.
+Only w8a8 needs no rebuilding, since it rounds the other side of the product to int8 too.
 A quantised layer has no .weight, so that nothing can mistake its packed bytes for a matrix.
 """
 
 import json
 import logging
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .kernels import frozen_linear
+from . import few_rows
+from .int8 import int8_matmul, rotate, round_rows, takes_int8
+from .kernels import add_bias, frozen_linear, matmul
 
 BLOCK = 64  # how many 4-bit weights share a scale
-BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0}  # for one weight, with its share of the scales
+# The bits of one weight, with its share of the scales.
+BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0, "w8a8": 8.0}
+WEIGHTS_IN_CACHE = 2**20  # how many a CPU rebuilds at a time
 
 # On import, bitsandbytes warns that it lacks an inference kernel which we do not use.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class QuantLinear(nn.Module):
-    """What both kinds share. Each adds dense(), which rebuilds W."""
+    """What all kinds share. Each adds dense(), which rebuilds W."""
 
     def __init__(self, kind: str, shape: torch.Size, packed: Tensor) -> None:
         super().__init__()
@@ -56,9 +62,70 @@ class Int8Linear(QuantLinear):
         super().__init__("int8", codes.shape, codes)
         self.store("absmax", absmax)
 
+    def forward(self, x: Tensor) -> Tensor:
+        y = few_rows.int8_product(x, self.packed, self.stored("absmax") / 127)
+        if y is None:
+            return super().forward(x)
+        return add_bias(y, self.bias)
+
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        step = self.stored("absmax")[:, None] / 127  # [out_features, 1]
-        return self.packed.float().mul_(step).to(dtype)
+        return scale_rows(self.packed, self.stored("absmax") / 127, dtype)
+
+
+def scale_rows(codes: Tensor, step: Tensor, dtype: torch.dtype) -> Tensor:
+    """(codes * step[:, None]).to(dtype), with no fp32 copy of the whole matrix on a CPU."""
+    weight = torch.empty_like(codes, dtype=dtype)
+    rows = max(1, WEIGHTS_IN_CACHE // codes.shape[1]) if codes.is_cpu else len(codes)
+    for start in range(0, len(codes), rows):
+        some = slice(start, start + rows)
+        weight[some] = codes[some].float().mul_(step[some, None])
+    return weight
+
+
+class W8A8Linear(QuantLinear):
+    """8-bit weights and 8-bit activations: x Wᵀ = (x H) (W H)ᵀ, with both sides rounded to int8.
+
+    A few channels of x are far larger than the rest, and would leave the others hardly any levels.
+    The rotation H spreads them out and leaves the product alone (QuaRot, Ashkboos et al., 2024).
+    """
+
+    def __init__(self, codes: Tensor, step: Tensor) -> None:
+        super().__init__("w8a8", codes.shape, codes)  # W H = codes * step
+        self.store("step", step)  # [out_features]
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.reshape(-1, self.in_features)
+        # Steps can underflow in fp16, and the sums of codes would overflow.
+        tokens = tokens.float() if x.dtype == torch.float16 else tokens
+        y = RotatedMatmul.apply(tokens, self).to(x.dtype)
+        if x.ndim != 2:
+            y = y.view(*x.shape[:-1], self.out_features)
+        return add_bias(y, self.bias)
+
+    def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return rotate(scale_rows(self.packed, self.stored("step"), torch.float32)).to(dtype)
+
+
+class RotatedMatmul(torch.autograd.Function):
+    """Rounding has no useful gradient, so backward is that of x Wᵀ, with its own rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: W8A8Linear) -> Tensor:  # [tokens, in_features]
+        ctx.layer = layer
+        step = layer.stored("step").to(x.dtype)
+        return times_codes(rotate(x), layer.packed.T).mul_(step)  # [tokens, out_features]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        step = ctx.layer.stored("step").to(grad.dtype)
+        # This product sums over W's rows, so their steps must go in before it.
+        return rotate(times_codes(grad * step, ctx.layer.packed)), None
+
+
+def times_codes(x: Tensor, codes: Tensor) -> Tensor:
+    if takes_int8(x, codes):
+        return int8_matmul(x, codes)
+    return matmul(x, codes.to(x.dtype).T)  # Here x is not rounded, since that would gain nothing.
 
 
 class FourBitLinear(QuantLinear):
@@ -77,11 +144,18 @@ class FourBitLinear(QuantLinear):
         for key, value in stats.items():
             if key.endswith(("absmax", "quant_map")):
                 self.store(key, value)
+        self.woven_absmax: Tensor | None = None  # It is set only while the codes are woven.
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.woven_absmax is None or not few_rows.is_inference(x) or len(x) > 256:
+            return super().forward(x)
+        y = few_rows.four_bit_product(x, self.packed, self.woven_absmax, self.stored("quant_map"))
+        return add_bias(y, self.bias)
 
     def plain_dense(self) -> Tensor:
         count = self.out_features * self.in_features
-        first_halves = self.packed >> 4  # Each byte holds two codes.
-        second_halves = self.packed & 0b1111
+        first_halves = self.codes() >> 4  # Each byte holds two codes.
+        second_halves = self.codes() & 0b1111
         codes = torch.cat([first_halves, second_halves], dim=1).flatten()  # [weights]
         levels = self.stored("quant_map")[codes.long()]  # [weights]
         absmax = self.block_absmax().repeat_interleave(self.state["blocksize"])  # [weights]
@@ -99,7 +173,7 @@ class FourBitLinear(QuantLinear):
         if count % block:
             shape = torch.Size([1, count + count % 2])
         layout = bnb.QuantState(self.block_absmax(), shape, None, block, self.kind, dtype)
-        weights = bnb.dequantize_4bit(self.packed, layout).view(-1)
+        weights = bnb.dequantize_4bit(self.codes(), layout).view(-1)
         return weights[:count].view(self.out_features, self.in_features)
 
     def block_absmax(self) -> Tensor:  # [blocks]
@@ -116,6 +190,26 @@ class FourBitLinear(QuantLinear):
         )
         return centred.add_(self.state["nested_offset"])
 
+    def codes(self) -> Tensor:
+        if self.woven_absmax is None:
+            return self.packed
+        return few_rows.unweave(self.packed, self.in_features)
+
+    def weave(self) -> None:
+        """Reorder the codes in place for few_rows.four_bit_product(), if it can take them."""
+        whole = type(self.packed) is nn.Parameter  # A sharded one has a type of its own.
+        fits = self.in_features % BLOCK == 0 and self.out_features % few_rows.WEAVE == 0
+        suits = whole and fits and self.packed.is_cpu and self.state["blocksize"] == BLOCK
+        if suits and self.woven_absmax is None and few_rows.has_four_bit_product():
+            absmax = self.block_absmax().view(self.out_features, -1).T.bfloat16().contiguous()
+            self.packed.copy_(few_rows.weave(self.packed, self.in_features))
+            self.woven_absmax = absmax
+
+    def unweave(self) -> None:
+        if self.woven_absmax is not None:
+            self.packed.copy_(self.codes())
+            self.woven_absmax = None
+
 
 def quantize(weight: Tensor, kind: str) -> QuantLinear:
     """Divide each weight by its group's absmax, and keep the code of the nearest level."""
@@ -125,6 +219,11 @@ def quantize(weight: Tensor, kind: str) -> QuantLinear:
         stretch = 127 / absmax.clamp(min=1e-30)
         codes = (weight * stretch[:, None]).round_().to(torch.int8)
         return Int8Linear(codes, absmax)
+    if kind == "w8a8":
+        weight = rotate(weight)
+        # A step that bf16 holds exactly is the same in every compute dtype.
+        step = round_rows(weight)[1].bfloat16().float()  # [out_features, 1]
+        return W8A8Linear((weight / step).round_().to(torch.int8), step[:, 0])
 
     from bitsandbytes import functional as bnb
 

@@ -19,8 +19,14 @@ from minilora.loading.data import check_token, examples_from, reading_of
 from minilora.loading.description import Description
 from minilora.loading.saving import output_request, write_adapter, write_model
 from minilora.loading.skeleton import fill_layers, make_skeleton, open_base, set_compute
-from minilora.models.decoder import Decoder, evaluating
-from minilora.models.sampling import DEFAULT_NEW_TOKENS, Sampling, new_tokens
+from minilora.models.decoder import Decoder
+from minilora.models.sampling import (
+    DEFAULT_NEW_TOKENS,
+    Sampling,
+    generating,
+    new_tokens,
+    read_prefix,
+)
 from minilora.options.checks import check_arguments
 from minilora.options.config import Config
 from minilora.system.device import choose_device
@@ -130,12 +136,15 @@ def prompt_ids(description: Description, prompt: Any, number: int) -> list[int]:
 def complete(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> Iterator[Answer]:
     stops = loaded.description.form.stops
     tokenizer = loaded.tokenizer
-    for start in range(0, len(prompts), sampling.batch_size):
-        batch = prompts[start : start + sampling.batch_size]
-        answers: list[list[int]] = [[] for _ in batch]
-        with evaluating(loaded.model):
-            for row, token in new_tokens(loaded.model, batch, sampling, stops, tokenizer.size):
+    model = loaded.model
+    with generating(model):
+        of_all = read_prefix(model, prompts)
+        for start in range(0, len(prompts), sampling.batch_size):
+            batch = prompts[start : start + sampling.batch_size]
+            prefix = of_all if of_all.length else read_prefix(model, batch)
+            answers: list[list[int]] = [[] for _ in batch]
+            for row, token in new_tokens(model, batch, sampling, stops, tokenizer.size, prefix):
                 answers[row].append(token)
-        for ids in answers:
-            ended = ids[-1] in stops
-            yield Answer(tokenizer.decode(ids[:-1] if ended else ids), ended)
+            for ids in answers:
+                ended = ids[-1] in stops
+                yield Answer(tokenizer.decode(ids[:-1] if ended else ids), ended)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from minilora.core.int8 import multiplies_int8
 from minilora.core.lora import LoRALinear
 from minilora.formats.peft.load import Adapter, load_adapter
 from minilora.loading.description import Description
@@ -18,7 +19,7 @@ from minilora.models.stream import Base, stream_weights
 from minilora.system.attention_kernel import choose_kernel
 from minilora.system.device import Device
 from minilora.system.messages import chose, note
-from minilora.system.precision import NAMES
+from minilora.system.precision import NAMES, choose_products
 
 
 class Skeleton(NamedTuple):
@@ -62,6 +63,8 @@ def set_compute(
         chose("frozen", NAMES[dtype], "the compute type, as there is no --quant")
     else:
         chose("frozen", f"{description.quant} linears", "set by --quant, the adapter or the model")
+    if description.quant == "w8a8":
+        chose("products", *choose_products(device))
     chose("attention", kernel, reason)
 
 
@@ -78,6 +81,8 @@ def fill_layers(
     quant = description.quant
     yield from stream_weights(model, base, adapter.blueprints, device.name, quant, master)
 
+    if quant == "w8a8" and device.native_int8 and not multiplies_int8(model.device):
+        note("torch's int8 product failed its check here, so the weights are dequantised instead.")
     record = description.record
     if "base_fingerprint" in record and record["base_fingerprint"] != base.fingerprint():
         warning = (

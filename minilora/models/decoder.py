@@ -48,7 +48,7 @@ class Decoder(nn.Module):
         self.sizes = sizes
         self.pattern = pattern
         self.frequencies = frequencies  # of RoPE, if the family uses it
-        self.checkpointing = False
+        self.checkpointing: float = False  # the share of the layers to recompute; True is all
         self.dtype = torch.float32
         settle_mkl()
 
@@ -58,9 +58,11 @@ class Decoder(nn.Module):
         rope = None
         if self.frequencies:
             rope = angles(self.frequencies, rows.positions, x.dtype)
+        # The first layers are the ones to recompute: backward reaches them when the rest is freed.
+        recomputed = round(self.checkpointing * len(self.layers))
         for index, layer in enumerate(self.layers):
             attend = partial(rows.attend, self.pattern, index)
-            if self.checkpointing and torch.is_grad_enabled():
+            if index < recomputed and torch.is_grad_enabled():
                 # Checkpointing keeps only the layer's input, and runs it again in backward.
                 # The re-entrant kind would give no gradients behind a frozen embedding.
                 x = checkpoint(layer, x, rope, attend, use_reentrant=False)

@@ -1,19 +1,24 @@
 """Generation: a batch of prompts is read once, and then each row grows by a token at a time."""
 
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from minilora.core.adapt import lora_layers
 from minilora.core.attention import Rows
-from minilora.core.batch import share_prefixes
-from minilora.core.cache import Cache
+from minilora.core.batch import common_length, share_prefixes
+from minilora.core.cache import NO_PREFIX, Cache, Prefix
 from minilora.core.kernels import on_device
+from minilora.core.lora import LoRALinear
+from minilora.core.quant import FourBitLinear
 from minilora.errors import InputError, RunFailed
-from minilora.models.decoder import Decoder
+from minilora.models.decoder import Decoder, evaluating
 
 DEFAULT_NEW_TOKENS = 256
+SHORTEST_PREFIX = 64  # A shorter one is cheaper to read again than to attend to apart.
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,48 @@ def check_prompt(ids: list[int], max_positions: int) -> None:
         )
 
 
+@contextmanager
+def generating(model: Decoder) -> Iterator[None]:
+    """Inside this block there is no dropout, and 4-bit layers are set up for a few rows."""
+    layers = set()
+    if model.dtype == torch.bfloat16:
+        layers = {module for module in model.modules() if isinstance(module, FourBitLinear)}
+    # A custom layer may ask for base.dense() at every token, which weaving would slow down.
+    layers -= {lora.base for lora in lora_layers(model).values() if type(lora) is not LoRALinear}
+    with evaluating(model):
+        try:
+            for layer in layers:
+                layer.weave()
+            yield
+        finally:
+            for layer in layers:
+                layer.unweave()
+
+
+@torch.no_grad()
+def read_prefix(model: Decoder, prompts: list[list[int]]) -> Prefix:
+    """The keys and values of what all prompts start with, if that is a good part of them."""
+    if len(prompts) < 2:
+        return NO_PREFIX
+    length = common_length(min(prompts), max(prompts))  # All others lie between these two.
+    length = min(length, min(map(len, prompts)) - 1)  # A row's last token must still be read.
+    longest = max(prompts, key=len)
+    if length < max(SHORTEST_PREFIX, len(longest) // 3):
+        return NO_PREFIX
+    check_prompt(longest, model.sizes.positions)
+    cache = Cache(Rows([list(range(length))], model.device), capacity=length)
+    model(on_device(longest[:length], model.device), cache)
+    return Prefix(length, cache.layers)
+
+
 @torch.no_grad()
 def new_tokens(
-    model: Decoder, prompts: list[list[int]], sampling: Sampling, stops: Collection[int], vocab: int
+    model: Decoder,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    stops: Collection[int],
+    vocab: int,
+    prefix: Prefix = NO_PREFIX,
 ) -> Iterator[tuple[int, int]]:
     """Yields (row, token) as each is made. A row that ends by itself ends with one of `stops`.
 
@@ -60,9 +104,10 @@ def new_tokens(
         check_prompt(prompt, model.sizes.positions)
         limits.append(min(len(prompt) + sampling.max_new_tokens, model.sizes.positions))
     ids, paths = share_prefixes(prompts)
-    cache = Cache(Rows(paths, model.device), capacity=max(limits))
-    last_slots = [path[-1] for path in paths]
-    hidden = model(on_device(ids, model.device), cache)[last_slots]  # [rows, width]
+    cache = Cache(Rows(paths, model.device), max(limits), prefix)
+    last_slots = [path[-1] - prefix.length for path in paths]
+    unread = on_device(ids[prefix.length :], model.device)
+    hidden = model(unread, cache)[last_slots]  # [rows, width]
 
     active = list(range(len(prompts)))  # the rows that are still growing
     while True:

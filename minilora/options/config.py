@@ -30,7 +30,7 @@ class Config:
     revision: str | None = option(None, ALL, "branch, tag or commit of the model on the Hub")
     tokenizer: str | None = option(None, ALL, "use this folder's or repository's tokenizer")
     adapter: str | None = option(None, ALL, "a PEFT LoRA folder to use, or to start training from")
-    quant: Literal["none", "int8", "nf4", "fp4"] | None = option(
+    quant: Literal["none", "int8", "w8a8", "nf4", "fp4"] | None = option(
         None, RUNS + " merge", "storage of the frozen linears (the adapter's, else none)")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", RUNS + " merge", "type to compute in; for merge, to write")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from minilora.core.int8 import cpu_has_int8
 from minilora.errors import InputError, did_you_mean
 from minilora.system.memory import GIB, host_memory
 from minilora.system.messages import chose
@@ -34,6 +35,7 @@ class Device:
     capability: tuple[int, int] = (0, 0)  # for CUDA only
     native_bf16: bool = False  # Emulated bf16 runs too, but slowly, so it does not count.
     memory: float = float("inf")  # the bytes that this process may use
+    native_int8: bool = False  # whether torch has a fast product of int8 matrices for it
 
     @property
     def kind(self) -> str:
@@ -41,7 +43,8 @@ class Device:
 
 
 def card(capability: tuple[int, int], memory: float = float("inf"), name: str = "cuda") -> Device:
-    return Device(name, capability, native_bf16=capability >= (8, 0), memory=memory)
+    ampere = capability >= (8, 0)
+    return Device(name, capability, native_bf16=ampere, memory=memory, native_int8=ampere)
 
 
 def choose_device(requested: str, planning: bool = False) -> Device:
@@ -63,7 +66,8 @@ def find_device(requested: str, planning: bool = False) -> tuple[Device, str]:
         reason = "torch sees no GPU" if name == "cpu" else "torch sees a GPU"
 
     if name == "cpu":
-        return Device("cpu", native_bf16=cpu_has_bf16(), memory=host_memory()), reason
+        int8 = cpu_has_int8()
+        return Device("cpu", (0, 0), cpu_has_bf16(), host_memory(), native_int8=int8), reason
     if name == "mps":
         if not torch.backends.mps.is_available():
             raise InputError("--device mps: torch sees no Apple GPU. Use --device cpu.")

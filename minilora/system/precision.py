@@ -55,3 +55,13 @@ def choose_precision(device: Device, requested: str, master: str = "fp32") -> tu
             "Drop --master-dtype bf16, or use --dtype bf16."
         )
     return Precision(DTYPES[dtype], DTYPES[master]), reason
+
+
+def choose_products(device: Device) -> tuple[str, str]:
+    """How --quant w8a8 multiplies, and the reason."""
+    if not device.native_int8:
+        needs = "a CPU with AVX-512 VNNI, or a GPU of capability 8.0"
+        return "dequantised", f"int8 products need {needs}, so w8a8 only saves memory here"
+    if device.kind == "cuda":
+        return "int8", "dequantised for up to 16 tokens, or a width that is no multiple of 8"
+    return "int8", "this cpu has VNNI"

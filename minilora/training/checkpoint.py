@@ -52,7 +52,7 @@ class Progress:
 
     origin: Origin = field(default_factory=Origin)
     history: list[Json] = field(default_factory=list)
-    split: tuple[int, bool] | None = None  # the tokens in a pass, and whether it is checkpointed
+    split: tuple[int, float] | None = None  # the slots in a pass, and the share that is recomputed
     untrained: list[int] = field(default_factory=list)  # the tokens that the base never learnt
     answer_before: str | None = None
     peak_memory: int = 0  # bytes, also before a resume

@@ -47,9 +47,9 @@ class World:
             tokens[rank] += tokens_in(group)
         return shares
 
-    def passes(self, groups: Sequence[Group], most_tokens: int) -> list[tuple[list[Example], int]]:
+    def passes(self, groups: Sequence[Group], most_slots: int) -> list[tuple[list[Example], int]]:
         """This rank's passes, each with its weight in the loss: 1, or 0 for a filler."""
-        by_rank = [split_into_passes(share, most_tokens) for share in self.shares(groups)]
+        by_rank = [split_into_passes(share, most_slots) for share in self.shares(groups)]
         passes = []
         for one_pass in by_rank[self.rank]:
             passes.append(([example for group in one_pass for example in group], 1))

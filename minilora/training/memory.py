@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minilora.core.adapt import linear_paths, lora_layers, trainable
-from minilora.core.attention import QUERY_CHUNK, AttentionPattern
+from minilora.core.attention import AttentionPattern
 from minilora.core.batch import Example, input_ids, share_prefixes
+from minilora.core.frozen_head import BLOCKS
 from minilora.core.lora import LoRALinear
-from minilora.core.loss import chunk_size
+from minilora.core.loss import chunk_size, is_frozen_linear
 from minilora.core.quant import BITS
 from minilora.models.decoder import Decoder, Sizes, unwrapped
 from minilora.system.memory import GIB
 from minilora.system.precision import Precision
+from minilora.training.activations import Kept, kept_by_attention, kept_by_layers
 from minilora.training.distributed import World
 from minilora.training.optim import state_bytes
 
@@ -22,14 +23,19 @@ LIBRARIES = {"cpu": 0.15 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
 
 
 @dataclass(frozen=True)
-class Kept:
-    """The bytes that something keeps for backward."""
+class PassMemory:
+    """The bytes of one pass."""
 
-    per_token: float = 0
-    per_pass: float = 0
+    by_layer: list[float]  # what each layer keeps for backward, unless it is recomputed
+    layer_input: float  # what it keeps if it is
+    in_flight: float
 
-    def __add__(self, other: "Kept") -> "Kept":
-        return Kept(self.per_token + other.per_token, self.per_pass + other.per_pass)
+    def total(self, recomputed: int) -> float:
+        """With the first `recomputed` layers checkpointed."""
+        inputs = sum(self.layer_input for kept in self.by_layer[:recomputed] if kept)
+        rest = sum(self.by_layer[recomputed:])
+        # A recomputed layer comes back only once the rest has been freed.
+        return inputs + max(rest, *self.by_layer) + self.in_flight
 
 
 @dataclass(frozen=True)
@@ -52,37 +58,25 @@ class Footprint:
     device_kind: str
     itemsize: int  # of the compute dtype
     generation: Generation | None = None
+    whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
 
-    def pass_bytes(self, examples: list[Example], checkpointing: bool) -> float:
-        """What one pass keeps for backward, plus what is in flight."""
-        sizes = self.sizes
-        pattern = self.pattern
+    def pass_memory(self, examples: list[Example]) -> PassMemory:
         ids, paths = share_prefixes([input_ids(example) for example in examples])
         slots = len(ids)
-        tokens = sum(len(path) for path in paths)  # Attention lays the shared slots out again.
-        longest = max(len(path) for path in paths)
-
-        repeats_kv = pattern.kernel not in ("tiled", "flash") or pattern.needs_mask(longest)
-        kv_heads = sizes.heads if repeats_kv else sizes.kv_heads
-        attention = self.itemsize * tokens * (sizes.heads + 2 * kv_heads) * sizes.head_dim
-        if pattern.kernel == "math":
-            attention += 4 * sizes.heads * tokens * longest
-        masks = 0
-        if pattern.needs_mask(longest):
-            keys = min(longest // 2, pattern.window or longest) + QUERY_CHUNK
-            masks = self.itemsize * max(1, len(pattern.slopes)) * longest * keys
+        attention, masks = kept_by_attention(paths, self.sizes, self.pattern, self.itemsize)
+        by_layer = [slots * kept.per_slot + kept.per_pass + attention for kept in self.layers]
+        layer_at_work = max(by_layer)
+        by_layer[: self.first_trained_layer] = [0] * self.first_trained_layer
 
         targets = sum(sum(example.trained) for example in examples)
-        chunk = min(targets, chunk_size(self.vocab, self.device_kind))
-        logits = chunk * self.vocab * (8 + self.itemsize)  # two in fp32, and one in compute
-
-        by_layer = [slots * kept.per_token + kept.per_pass + attention for kept in self.layers]
-        in_flight = max(by_layer)
-        trained = by_layer[self.first_trained_layer :]
-        if checkpointing:
-            inputs = len(trained) * self.itemsize * slots * sizes.hidden
-            return inputs + 2 * in_flight + masks + logits
-        return sum(trained) + in_flight + masks + logits
+        tokens, words = BLOCKS[self.device_kind]
+        if self.whole_logits:
+            tokens = chunk_size(self.vocab, self.device_kind)
+            words = self.vocab
+        logits = min(targets, tokens) * min(words, self.vocab)
+        of_head = logits * (8 + self.itemsize)  # two in fp32, and one in compute
+        layer_input = self.itemsize * slots * self.sizes.hidden
+        return PassMemory(by_layer, layer_input, in_flight=layer_at_work + masks + of_head)
 
     def generation_bytes(self, rows: int) -> float:
         """What answering `rows` prompts at once takes. No layer keeps anything but its cache."""
@@ -93,7 +87,7 @@ class Footprint:
         capacity = min(prompt + self.generation.max_new_tokens, sizes.positions)
         cache_of_layer = self.itemsize * rows * capacity * 2 * sizes.kv_heads * sizes.head_dim
         cache = cache_of_layer * (len(self.layers) + 1)  # A layer's is copied when a row ends.
-        per_token = max(kept.per_token for kept in self.layers)
+        per_token = max(kept.per_slot for kept in self.layers)
         per_token += self.itemsize * 3 * sizes.heads * sizes.head_dim  # q, k and v, laid out again
         if self.pattern.kernel == "math":
             per_token += 2 * 4 * sizes.heads * prompt  # the scores and their softmax, in fp32
@@ -116,8 +110,6 @@ def measure(
     frozen = frozen_bytes(model, compute, quant, world)
     trained = sum(param.numel() for param in trainable(model).values())
     per_trained = 2 * master  # the parameter and its gradient
-    if compute != master:
-        per_trained += compute  # the copy that forward casts
     if world.size > 1:
         per_trained += 4  # the fp32 buffer in which gradients are summed
 
@@ -127,6 +119,9 @@ def measure(
         scratch += 2 * compute * largest  # one linear, dequantised
     if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
         scratch += 2 * 4 * largest  # one linear and its merged weight, in fp32
+    head = model.lm_head
+    if compute != master:  # Forward casts a head that trains. The layers' casts are measured.
+        scratch += compute * sum(param.numel() for param in trainable(head).values())
     if world.sharded:
         scratch += 2 * frozen * world.size / len(model.layers)  # one layer, gathered and unpacked
     return Footprint(
@@ -136,13 +131,14 @@ def measure(
             "optimiser": trained * state_bytes(optimizer, precision.master),
             "overhead": in_use + LIBRARIES[device_kind] + scratch,
         },
-        layers=kept_by_layers(model, precision.compute),
+        layers=kept_by_layers(model, precision),
         first_trained_layer=first_trained_layer(model),
         sizes=model.sizes,
         pattern=model.pattern,
         vocab=model.vocab,
         device_kind=device_kind,
         itemsize=compute,
+        whole_logits=not is_frozen_linear(head),
     )
 
 
@@ -175,52 +171,3 @@ def first_trained_layer(model: Decoder) -> int:
         if any(param.requires_grad for param in module.parameters(recurse=False)):
             return max(0, seen - 1)
     return 0
-
-
-def kept_by_layers(model: Decoder, dtype: torch.dtype) -> list[Kept]:
-    sizes = model.sizes
-    by_shape: dict[tuple, Kept] = {}  # Measuring takes time, and most layers are alike.
-    result = []
-    for layer in model.layers:
-        paths = linear_paths(layer)
-        gated = any(path.endswith("gate_proj") for path in paths)
-        width = 2 * sizes.hidden + sizes.mlp * (2 if gated else 1)  # the norms and the activation
-        # A linear that trains keeps its input. Several read one tensor, so there are at most four.
-        linears: list = [layer.get_submodule(path) for path in paths]
-        inputs = sum(linear.in_features for linear in linears if trainable(linear))
-        width += min(inputs, 3 * sizes.hidden + sizes.mlp)
-        kept = Kept(per_token=width * dtype.itemsize)
-        for lora in lora_layers(layer).values():
-            shape = (type(lora), lora.in_features, lora.out_features, lora.rank)
-            if shape not in by_shape:
-                by_shape[shape] = kept_by_lora(lora, dtype)
-            kept += by_shape[shape]
-        result.append(kept)
-    return result
-
-
-def kept_by_lora(layer: LoRALinear, dtype: torch.dtype) -> Kept:
-    """What it keeps beside its input. For a custom layer, we run it on the meta device and look."""
-    width = layer.rank
-    if layer.dropout:
-        width += 2 * layer.in_features  # Dropout gives it an input of its own, and a mask.
-    plain = Kept(per_token=width * dtype.itemsize)
-    if type(layer) is LoRALinear:
-        return plain
-    try:
-        few = saved_bytes(layer, layer.in_features, 8, dtype)
-        more = saved_bytes(layer, layer.in_features, 16, dtype)
-    except (RuntimeError, TypeError):  # Its forward needs real values, as .item() does.
-        return plain
-    per_token = (more - few) / 8
-    return Kept(per_token, per_pass=few - 8 * per_token)
-
-
-def saved_bytes(layer: nn.Module, width: int, tokens: int, dtype: torch.dtype) -> int:
-    x = torch.empty(tokens, width, dtype=dtype, device="meta", requires_grad=True)
-    saved: list[Tensor] = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: x):
-        layer.train()(x)
-    storages = {tensor.untyped_storage() for tensor in saved}
-    storages -= {tensor.untyped_storage() for tensor in (x, *layer.parameters())}
-    return sum(storage.nbytes() for storage in storages)

@@ -7,7 +7,7 @@ from minilora.data.examples import Group
 from minilora.system.memory import is_out_of_memory
 from minilora.system.messages import note
 from minilora.training.distributed import World
-from minilora.training.passes import split_into_passes, tokens_in
+from minilora.training.passes import slots_in, split_into_passes
 from minilora.training.state import TrainState
 
 
@@ -30,11 +30,11 @@ def shrink_passes(state: TrainState, groups: list[Group], world: World) -> None:
     if world.sharded:  # The other processes are waiting in the middle of that pass.
         raise MemoryError
     passes = split_into_passes(world.shares(groups)[world.rank], state.micro_tokens)
-    divisible = [sum(map(tokens_in, one_pass)) for one_pass in passes if len(one_pass) > 1]
-    if divisible:
-        state.micro_tokens = max(divisible) // 2
+    divisible = [slots_in(one_pass) for one_pass in passes if len(one_pass) > 1]
+    if divisible and state.micro_tokens > 1:
+        state.micro_tokens = max(1, max(divisible) // 2)
         note(f"Out of memory, so the step is redone in passes of {state.micro_tokens} tokens.")
-    elif not state.model.checkpointing:
+    elif state.model.checkpointing < 1:
         state.model.checkpointing = True
         note("Out of memory, so the step is redone with checkpointing.")
     else:

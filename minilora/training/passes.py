@@ -1,33 +1,75 @@
-"""A step's examples are split into passes, each small enough for one forward and backward."""
+"""A step's examples are split into passes, each small enough for one forward and backward.
 
-import math
+A pass is measured in slots, so a prefix that its rows share counts once.
+"""
+
 from collections.abc import Sequence
 
+from minilora.core.batch import common_length, input_ids
 from minilora.data.examples import Group
 
 # The largest pass worth making. Beyond it, a pass takes more memory and is hardly faster.
 BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
+MOST_GROWTH = 16  # how many times larger a pass may be for the sake of a shared prefix
 
 
 def tokens_in(group: Group) -> int:
     return sum(len(example.ids) for example in group)
 
 
-def split_into_passes(groups: Sequence[Group], most_tokens: int) -> list[list[Group]]:
-    """The passes come out about equally large. A group of more than `most_tokens` goes alone."""
-    passes: list[list[Group]] = []
-    tokens_left = sum(tokens_in(group) for group in groups)
-    size = 0
-    goal = 0.0
-    # Sorting by token ids brings together the examples that share a prefix.
-    for group in sorted(groups):
-        tokens = tokens_in(group)
-        if size >= goal or size + tokens > most_tokens:
-            passes.append([])
-            size = 0
-            passes_left = math.ceil(tokens_left / most_tokens)
-            goal = tokens_left / passes_left
-        passes[-1].append(group)
-        size += tokens
-        tokens_left -= tokens
-    return passes
+def added_slots(group: Group, before: Group) -> int:
+    """How many slots a group adds to a pass that holds the group `before` it."""
+    present = [input_ids(example) for example in before]
+    slots = 0
+    for example in group:
+        row = input_ids(example)
+        slots += len(row) - max((common_length(row, other) for other in present), default=0)
+        present.append(row)
+    return slots
+
+
+def slots_in(one_pass: Sequence[Group]) -> int:
+    return sum(map(added_slots, one_pass, [[], *one_pass]))
+
+
+def split_into_passes(groups: Sequence[Group], most_slots: int) -> list[list[Group]]:
+    """It cuts where least is shared. A group of more than `most_slots` goes alone."""
+    groups = sorted(groups)  # Sorting by token ids brings together those that share a prefix.
+    alone = [added_slots(group, []) for group in groups]
+    added = list(map(added_slots, groups, [[], *groups]))
+
+    # best[end] is the lowest cost of groups[:end], and where its last pass starts.
+    best = [(0.0, 0)]
+    for end in range(1, len(groups) + 1):
+        choices: list[tuple[float, int]] = []
+        after_first = 0
+        for start in reversed(range(end)):
+            slots = alone[start] + after_first
+            if slots > most_slots and choices:
+                break
+            # Each pass costs a little itself, and the square favours passes of like size.
+            cost = slots + 0.1 * (most_slots + slots**2 / most_slots)
+            choices.append((best[start][0] + cost, start))
+            after_first += added[start]
+        best.append(min(choices))
+
+    passes = []
+    end = len(groups)
+    while end:
+        _, start = best[end]
+        passes.append(groups[start:end])
+        end = start
+    return passes[::-1]
+
+
+def largest_useful_pass(steps: list[list[Group]], usual: int) -> int:
+    """Every pass computes its prefix again. So a long one is worth passes larger than `usual`."""
+
+    def all_slots(size: int) -> int:
+        return sum(slots_in(one) for step in steps for one in split_into_passes(step, size))
+
+    fewest = all_slots(MOST_GROWTH * usual)
+    size = usual
+    while all_slots(size) > 1.1 * fewest:
+        size *= 2
+    return size

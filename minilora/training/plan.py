@@ -3,29 +3,27 @@
 import heapq
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
 
 from minilora.data.examples import Examples, Group
 from minilora.system.memory import GIB
-from minilora.training.memory import Footprint
-from minilora.training.passes import BEST_PASS, split_into_passes
+from minilora.training.memory import Footprint, PassMemory
+from minilora.training.passes import BEST_PASS, largest_useful_pass, slots_in, split_into_passes
 from minilora.training.schedule import Hyperparameters, step_indices
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
 HEAP_HOLES = 0.1 * GIB  # what a heap loses by keeping freed memory, which is faster
 SMALLEST_PASS = 64
 MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
-
-
-class PassSetting(NamedTuple):
-    micro_tokens: int
-    checkpointing: bool
+# What a pass costs in itself, counted in slots. On a CPU, passes of 512 are 13% slower than 1,024.
+COST_OF_A_PASS = {"cpu": 150, "cuda": 300, "mps": 300}
+COST_OF_RECOMPUTING = 0.35  # the time that checkpointing every layer adds
 
 
 @dataclass(frozen=True)
 class Plan:
     micro_tokens: int
-    checkpointing: bool
+    checkpointing: float  # the share of the layers that are recomputed
     uses: dict[str, float]  # the bytes for each purpose
     limit: float
     answers_at_once: int = 1
@@ -53,23 +51,16 @@ def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Grou
     return [[examples.group(index) for index in step] for step in chosen]
 
 
-def candidates(
-    footprint: Footprint, micro_tokens: int | str, checkpointing: str
-) -> list[PassSetting]:
-    """Fastest first. Checkpointing costs a second forward pass, and only tiny passes cost more."""
-    best = BEST_PASS[footprint.device_kind]
+def pass_sizes(footprint: Footprint, shares: list[list[Group]], setting: int | str) -> list[int]:
+    if isinstance(setting, int):
+        return [setting]
+    usual = BEST_PASS[footprint.device_kind]
     if footprint.device_kind == "cpu" and footprint.itemsize == 4:
-        best = best * 3 // 4  # In fp32, a token takes twice the memory.
-    if isinstance(micro_tokens, int):
-        sizes = [micro_tokens]
-    else:
-        sizes = [best]
-        while sizes[-1] // 2 >= SMALLEST_PASS:
-            sizes.append(sizes[-1] // 2)
-    modes = {"auto": (False, True), "on": (True,), "off": (False,)}[checkpointing]
-    settings = [PassSetting(size, mode) for mode in modes for size in sizes]
-    tiny = min(best // 4, 1024)
-    return sorted(settings, key=lambda setting: setting.micro_tokens < tiny)
+        usual = usual * 3 // 4  # In fp32, a slot takes twice the memory.
+    sizes = [largest_useful_pass(shares, usual)]
+    while sizes[-1] // 2 >= SMALLEST_PASS:
+        sizes.append(sizes[-1] // 2)
+    return sizes
 
 
 def answers_at_once(footprint: Footprint, room: float) -> int:
@@ -81,27 +72,50 @@ def answers_at_once(footprint: Footprint, room: float) -> int:
 
 
 def choose_plan(
-    footprint: Footprint, shares: list[list[Group]], settings: list[PassSetting], limit: float
+    footprint: Footprint,
+    shares: list[list[Group]],
+    micro_tokens: int | str,
+    checkpointing: float | str,
+    limit: float,
 ) -> Plan:
-    """The first that fits, or else the smallest. A share is what one process takes of one step."""
+    """The fastest that fits, or else the smallest. A share is what one process takes of a step."""
+    layers = len(footprint.layers)
+    if isinstance(checkpointing, str):
+        counts = {"auto": list(range(layers + 1)), "on": [layers], "off": [0]}[checkpointing]
+    else:
+        counts = [round(checkpointing * layers)]
     plans = []
-    for micro_tokens, checkpointing in settings:
-        activations = 0.0
-        for share in shares:
-            for groups in split_into_passes(share, micro_tokens):
-                examples = [example for group in groups for example in group]
-                activations = max(activations, footprint.pass_bytes(examples, checkpointing))
-        uses = footprint.fixed | {"activations": activations}
-        rows = 1
-        if footprint.generation:
-            # Generation runs between steps, so it takes over the memory of their activations.
-            rows = answers_at_once(footprint, limit / MARGIN - sum(footprint.fixed.values()))
-            uses["generation"] = max(0, footprint.generation_bytes(rows) - activations)
-        # A heap that keeps freed memory can outgrow the plan by half, so it needs room to spare.
-        if footprint.device_kind == "cpu" and 2 * (sum(uses.values()) + HEAP_HOLES) < limit:
-            uses["heap"] = HEAP_HOLES
-        plan = Plan(micro_tokens, checkpointing, uses, limit, rows)
-        if plan.fits:
-            return plan
+    costs: list[float] = []
+    for size in pass_sizes(footprint, shares, micro_tokens):
+        passes = [one for share in shares for one in split_into_passes(share, size)]
+        work = sum(slots_in(one) + COST_OF_A_PASS[footprint.device_kind] for one in passes)
+        if costs and work >= min(costs):
+            break  # Smaller passes only add work, so none of them can be faster.
+        memories = [footprint.pass_memory(list(chain.from_iterable(one))) for one in passes]
+        for recomputed in counts:
+            plan = plan_with(footprint, memories, size, recomputed, limit)
+            if plan.fits:
+                break
         plans.append(plan)
-    return min(plans, key=lambda plan: plan.peak)
+        costs.append(
+            work * (1 + COST_OF_RECOMPUTING * plan.checkpointing) if plan.fits else math.inf
+        )
+    if min(costs) == math.inf:
+        return min(plans, key=lambda plan: plan.peak)
+    return plans[costs.index(min(costs))]
+
+
+def plan_with(
+    footprint: Footprint, passes: list[PassMemory], size: int, recomputed: int, limit: float
+) -> Plan:
+    activations = max(one.total(recomputed) for one in passes)
+    uses = footprint.fixed | {"activations": activations}
+    rows = 1
+    if footprint.generation:
+        # Generation runs between steps, so it takes over the memory of their activations.
+        rows = answers_at_once(footprint, limit / MARGIN - sum(footprint.fixed.values()))
+        uses["generation"] = max(0, footprint.generation_bytes(rows) - activations)
+    # A heap that keeps freed memory can outgrow the plan by half, so it needs room to spare.
+    if footprint.device_kind == "cpu" and 2 * (sum(uses.values()) + HEAP_HOLES) < limit:
+        uses["heap"] = HEAP_HOLES
+    return Plan(size, recomputed / len(footprint.layers), uses, limit, rows)

@@ -96,14 +96,15 @@ def answer_questions(loaded: Loaded, scoring: Scoring, at_once: int, world: Worl
 
     sampling = Sampling(scoring.max_new_tokens, batch_size=at_once)
     own: dict[tuple[int, ...], Answer] = {}
-    total = sum(map(len, batches))
+    mine = [prompt for batch in batches for prompt in batch]
+    total = len(mine)
     hidden = None if world.first else True  # With None, tqdm shows its bar only in a terminal.
     said_at = time.monotonic()
     with tqdm(desc="answering", total=total, delay=1, leave=False, disable=hidden) as bar:
-        for batch in batches:
-            answers = complete(loaded, [list(prompt) for prompt in batch], sampling)
-            own.update(zip(batch, answers, strict=True))
-            bar.update(len(batch))
+        answers = complete(loaded, [list(prompt) for prompt in mine], sampling)
+        for prompt, answer in zip(mine, answers, strict=True):
+            own[prompt] = answer
+            bar.update()
             if bar.disable and time.monotonic() - said_at > QUIET_SECONDS:
                 note(f"answering: {len(own):,}/{total:,} prompts")
                 said_at = time.monotonic()

@@ -16,7 +16,7 @@ class TrainState:
     model: Decoder
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler  # It is disabled unless the model computes in fp16.
-    micro_tokens: int  # the most tokens in one pass
+    micro_tokens: int  # the most slots in one pass
     step: int = 0  # how many steps are done
     incurable_overflows: int = 0  # how many in a row came with no loss scale left to lower
     params: list[nn.Parameter] = field(init=False)

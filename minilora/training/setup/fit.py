@@ -11,10 +11,10 @@ from minilora.options.config import Config, flag
 from minilora.system.attention_kernel import choose_kernel
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, resident
-from minilora.system.messages import chose
+from minilora.system.messages import chose, note
 from minilora.system.precision import NAMES, Precision, choose_precision
 from minilora.training.memory import Footprint, Generation, measure
-from minilora.training.plan import PassSetting, Plan, candidates, choose_plan, heaviest_steps
+from minilora.training.plan import Plan, choose_plan, heaviest_steps
 from minilora.training.setup.combinations import check_combination
 from minilora.training.setup.decide import Setup
 from minilora.training.setup.resume import MAY_CHANGE
@@ -55,17 +55,22 @@ def footprint_with(setup: Setup, config: Config, precision: Precision, in_use: f
         generation = Generation(len(lengths), max(lengths), setup.scoring.max_new_tokens)
         footprint = replace(footprint, generation=generation)
     if config.add_tokens or config.tokenizer:  # New tokens train, so backward reaches them.
-        return replace(footprint, first_trained_layer=0)
+        return replace(footprint, first_trained_layer=0, whole_logits=True)
+    if setup.plugins.has_objective and config.objective == "sft":  # It may ask for logits.
+        return replace(footprint, whole_logits=True)
     return footprint
 
 
 def plan_memory(setup: Setup, budget: Budget) -> Plan:
     config = setup.config
-    settings = candidates(budget.footprint, config.micro_tokens, config.checkpointing)
+    footprint = budget.footprint
     earlier = setup.progress.split
+    plan = None
     if earlier and config.micro_tokens == config.checkpointing == "auto":
-        settings.insert(0, PassSetting(*earlier))
-    plan = choose_plan(budget.footprint, budget.shares, settings, budget.limit)
+        plan = choose_plan(footprint, budget.shares, *earlier, budget.limit)
+    if plan is None or not plan.fits:
+        asked = (config.micro_tokens, config.checkpointing)
+        plan = choose_plan(footprint, budget.shares, *asked, budget.limit)
 
     if not plan.fits:
         reason = "the smallest possible"
@@ -74,15 +79,32 @@ def plan_memory(setup: Setup, budget: Budget) -> Plan:
     else:
         reason = f"the fastest that fits {budget.limit / GIB:.1f} GiB"
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
-    mode = "on" if plan.checkpointing else "off"
+    layers = len(footprint.layers)
+    recomputed = round(plan.checkpointing * layers)
+    mode = {0: "off", layers: "on"}.get(recomputed, f"{recomputed} of {layers} layers")
     chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
     if setup.scoring:
-        size = budget.footprint.generation_bytes(plan.answers_at_once) / GIB
+        size = footprint.generation_bytes(plan.answers_at_once) / GIB
         reason = f"{size:.2f} GiB between steps, in place of their activations"
         chose("answering", f"{plan.answers_at_once} rows at once", reason)
     uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())
     chose("memory", f"about {plan.peak / GIB:.2f} GiB", uses)
+    if not all(kept.measured for kept in footprint.layers):
+        note("A custom layer cannot run on the meta device, so its activations are only guessed.")
     return plan
+
+
+def suggest_int8_products(setup: Setup) -> None:
+    """On a narrow model, rounding to int8 takes most of the time that the products save."""
+    config = setup.config
+    device = setup.device
+    gains = (
+        device.kind == "cpu" and device.native_int8 and setup.skeleton.model.sizes.hidden >= 2048
+    )
+    if not gains or config.resume or config.quant not in ("none", "int8"):
+        return
+    if is_allowed(setup, {"quant": "w8a8"}):
+        note("This CPU multiplies int8 natively, so --quant w8a8 should train this model faster.")
 
 
 def does_not_fit(setup: Setup, plan: Plan, remedy: str) -> InputError:
@@ -111,8 +133,8 @@ def find_remedy(setup: Setup, budget: Budget) -> str:
             precision, _ = choose_precision(setup.device, config.dtype, config.master_dtype)
         footprint = footprint_with(setup, config, precision, budget.in_use)
         shares = [cut_share(share, config.max_length) for share in budget.shares]
-        settings = candidates(footprint, config.micro_tokens, config.checkpointing)
-        plan = choose_plan(footprint, shares, settings, budget.limit)
+        asked = (config.micro_tokens, config.checkpointing)
+        plan = choose_plan(footprint, shares, *asked, budget.limit)
         if plan.fits:
             return f"With {as_flags(changes)} it needs {plan.peak / GIB:.1f} GiB, and fits."
     remedy = "No setting makes it fit. Use a smaller model or a larger device"
@@ -138,7 +160,7 @@ def allowed_savings(setup: Setup) -> Json:
     wanted: dict[str, Any] = {"micro_tokens": "auto", "checkpointing": "auto"}
     if NAMES[setup.precision.compute] == "fp32" and (device.native_bf16 or device.kind == "cuda"):
         wanted["dtype"] = "bf16" if device.native_bf16 else "fp16"
-    if config.quant in ("none", "int8"):
+    if config.quant in ("none", "int8", "w8a8"):
         wanted["quant"] = "nf4"
     if config.optimizer == "adamw":
         wanted["optimizer"] = "adamw8bit"

@@ -127,7 +127,7 @@ def revise_plan(setup: Setup, budget: Budget, plan: Plan, objective_bytes: int) 
     if objective_bytes > 0.02 * GIB:  # It has loaded something, such as a teacher.
         footprint = replace(footprint, fixed=footprint.fixed | {"objective": objective_bytes})
     if setup.progress.untrained:  # Backward now goes all the way down to the embedding.
-        footprint = replace(footprint, first_trained_layer=0)
+        footprint = replace(footprint, first_trained_layer=0, whole_logits=True)
     if footprint == budget.footprint:
         return plan
     note("The loaded run needs more memory than could be seen beforehand, so it is planned again.")

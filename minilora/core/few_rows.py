@@ -1,0 +1,85 @@
+"""Products of a few rows with a quantised weight, for generation in bf16 on a CPU.
+
+With one token for each answer, rebuilding W would take longer than using it. These kernels read
+the codes as they are, and equal x @ layer.dense().T up to rounding. A first reading can skip them.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .int8 import multiplies_int8, round_rows
+
+WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
+
+
+def is_inference(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.bfloat16 and x.ndim == 2 and not torch.is_grad_enabled()
+
+
+def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor | None:
+    """x @ (codes * step[:, None]).T, or None where rebuilding W is faster."""
+    if not is_inference(x) or x.shape[1] % 64 or not 0 < len(x) <= 64:
+        return None
+    if len(x) <= 8:
+        # The kernel makes aligned reads, which only a fresh copy of x is sure to allow.
+        fresh = x.clone(memory_format=torch.contiguous_format)
+        return torch._weight_int8pack_mm(fresh, codes, step.to(x.dtype))
+    if not multiplies_int8(x.device):
+        return None
+    # Two int8 digits hold 16 bits of each row's largest value, where bf16 has 8.
+    x = x.float()
+    high, high_step = round_rows(x)
+    low, low_step = round_rows(x - high * high_step)
+    sums = torch._int_mm(codes, torch.cat([high, low]).T)  # [out_features, 2 * rows]
+    of_high, of_low = sums.float().T.chunk(2)  # each [rows, out_features]
+    y = torch.addcmul(of_high * high_step, of_low, low_step).mul_(step)
+    return y.to(torch.bfloat16, memory_format=torch.contiguous_format)
+
+
+def weave(packed: Tensor, width: int) -> Tensor:
+    """The same 4-bit codes in the order that bitsandbytes' CPU kernel reads them.
+
+    A stored byte has two neighbours in a row. A woven byte has one column of two rows, 16 apart.
+    """
+    halves = packed.view(-1, 2, WEAVE // 2, width // 2)  # [groups, 2, 16 rows, width / 2]
+    upper, lower = halves.transpose(2, 3).contiguous().unbind(1)  # each [groups, width / 2, 16]
+    even_columns = (lower & 0xF0) | (upper >> 4)
+    odd_columns = (lower << 4) | (upper & 0x0F)
+    return torch.stack([even_columns, odd_columns], dim=-1).view(packed.shape)
+
+
+def unweave(woven: Tensor, width: int) -> Tensor:
+    pairs = woven.view(-1, width // 2, WEAVE // 2, 2)  # [groups, width / 2, 16 rows, 2]
+    even_columns, odd_columns = pairs.permute(3, 0, 2, 1).contiguous()  # [groups, 16, width / 2]
+    upper = (even_columns << 4) | (odd_columns & 0x0F)
+    lower = (even_columns & 0xF0) | (odd_columns >> 4)
+    return torch.stack([upper, lower], dim=1).view(woven.shape)
+
+
+def four_bit_product(x: Tensor, woven: Tensor, absmax: Tensor, levels: Tensor) -> Tensor:
+    """`absmax` is [blocks in a row, out_features], in bf16."""
+    blocks, out_features = absmax.shape
+    width = x.shape[1]
+    kernel = torch.ops.bitsandbytes.gemv_4bit.default
+    return kernel(x.contiguous(), woven, (out_features, width), absmax, levels, width // blocks)
+
+
+@functools.cache
+def has_four_bit_product() -> bool:
+    """Only some CPUs have the kernel, and bitsandbytes does not promise its order. So we try it."""
+    from bitsandbytes import functional as bnb
+
+    if not getattr(bnb, "has_avx512bf16", lambda: False)():
+        return False
+    weight = torch.arange(64 * 128.0, device="cpu").square().sin().view(64, 128)
+    packed, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+    x = weight[:3].bfloat16()
+    expected = x.float() @ bnb.dequantize_4bit(packed, state).T
+    absmax = state.absmax.view(64, 2).T.bfloat16().contiguous()
+    try:
+        found = four_bit_product(x, weave(packed, 128), absmax, state.code)
+    except (RuntimeError, AttributeError, TypeError):
+        return False
+    return bool((found - expected).norm() < 0.02 * expected.norm())

@@ -1,0 +1,78 @@
+"""A frozen head and loss.plain_losses() in one, which never computes the logits twice.
+
+Let z be the target's logit, and let `others` be the log of the summed exp of all other logits.
+Then the loss is log(1 + exp(others - z)). Its gradient is the probability of those other tokens,
+times the mean of their rows of W less the target's row. Both can be gathered from one block of the
+vocabulary at a time, as in the online softmax of Milakov and Gimelshein (2018).
+A first reading can skip this file.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .kernels import matmul
+
+# The tokens and the words of a block. On a CPU, a block's logits stay in the cache.
+BLOCKS = {"cpu": (1024, 2048), "cuda": (2048, 32768), "mps": (2048, 16384)}
+
+
+class FrozenHeadLoss(torch.autograd.Function):
+    """A token's gradient needs nothing from later but a scalar factor, so forward forms it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> Tensor:
+        tokens, words = BLOCKS.get(hidden.device.type, BLOCKS["cpu"])
+        wanted = ctx.needs_input_grad[0]
+        losses = []
+        gradients = []
+        for chunk, target in zip(hidden.split(tokens), targets.split(tokens), strict=True):
+            log_odds, mean_row = against_target(chunk, weight, bias, target, words, wanted)
+            losses.append(F.softplus(log_odds[:, 0]))
+            if wanted:
+                gradient = mean_row.sub_(weight[target]).mul_(log_odds.sigmoid())
+                gradients.append(gradient.to(hidden.dtype))  # [chunk, width]
+        if wanted:
+            ctx.save_for_backward(torch.cat(gradients))
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gradients,) = ctx.saved_tensors
+        # We multiply in fp32, because `grad` carries the loss scale, which may not fit in fp16.
+        scaled = gradients.float() * grad[:, None]
+        return scaled.to(gradients.dtype), None, None, None
+
+
+def against_target(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, words: int, wanted: bool
+) -> tuple[Tensor, Tensor]:
+    """others - z [tokens, 1], and if it is `wanted`, the others' mean row [tokens, width]."""
+    mean_row = torch.zeros_like(hidden, dtype=torch.float32)
+    target_logit = hidden.new_zeros(len(hidden), 1)
+    others = mean_row.new_full((len(hidden), 1), -torch.inf)
+    for start in range(0, len(weight), words):
+        rows = weight[start : start + words]
+        biases = None if bias is None else bias[start : start + words]
+        logits = matmul(hidden, rows, biases)  # [tokens, words]
+
+        # A target that lies in this block is noted, and then taken out.
+        offset = targets[:, None] - start
+        column = offset.clamp(0, len(rows) - 1)
+        is_here = column == offset
+        found = logits.gather(1, column)
+        target_logit = torch.where(is_here, found, target_logit)
+        logits.scatter_(1, column, found.masked_fill(is_here, torch.finfo(logits.dtype).min))
+
+        p = logits.softmax(dim=-1, dtype=torch.float32)
+        # Any word's logit less its log p is the log of the block's sum. The largest is most exact.
+        of_block = logits.amax(dim=-1, keepdim=True) - p.amax(dim=-1, keepdim=True).log()
+        others = torch.logaddexp(others, of_block)
+        if wanted:
+            share = (of_block - others).exp()  # this block's, among the blocks so far
+            mean_row.lerp_(matmul(p.to(rows.dtype), rows.T).float(), share)
+    return others - target_logit, mean_row
