@@ -2,13 +2,14 @@
 
 Each side runs in a process of its own, in turn, on the same tokens and from the same adapter.
 Flags that are not listed here go to minilora, and the peers follow --dtype, --quant and --device.
-With --objective dpo, the peer is TRL's DPOTrainer.
+With --objective dpo, the peer is TRL's DPOTrainer. The peers have no w8a8, and then run dense.
 """
 
 import argparse
 import json
 import os
 import random
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,19 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 WORKER = Path(__file__).with_name("benchmark_sides.py")
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ("trl", "peft")
+
+
+class Side(NamedTuple):
+    worker: str  # a function of benchmark_sides.py
+    checkout: Path = ROOT
+    flags: tuple[str, ...] = ()  # added to the job's own
 
 
 def run(side: str, job: Json, folder: Path, checkout: Path = ROOT) -> Json:
@@ -56,21 +63,30 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def race(sides: dict[str, tuple[str, Path]], job: Json, folder: Path, rounds: int) -> Json:
+def race(sides: dict[str, Side], job: Json, folder: Path, rounds: int) -> Json:
     """Each side's result in each round. The order turns round, so that drift favours none."""
     results: Json = {name: [] for name in sides}
     order = list(sides)
     for _ in range(rounds):
         for name in order:
-            worker, checkout = sides[name]
-            results[name].append(run(worker, job, folder, checkout))
+            side = sides[name]
+            own_job = job | {"flags": [*job["flags"], *side.flags]}
+            results[name].append(run(side.worker, own_job, folder, side.checkout))
         order.reverse()
     return results
 
 
-def checkouts(worker: str, job: Json) -> dict[str, tuple[str, Path]]:
-    others = {f"minilora in {path}": (worker, Path(path).resolve()) for path in job["checkouts"]}
-    return {"minilora": (worker, ROOT)} | others
+def checkouts(worker: str, job: Json) -> dict[str, Side]:
+    paths = job["checkouts"]
+    others = {f"minilora in {path}": Side(worker, Path(path).resolve()) for path in paths}
+    return {"minilora": Side(worker)} | others
+
+
+def variants(worker: str, job: Json) -> dict[str, Side]:
+    sides = {}
+    for flags in job["variants"]:
+        sides[f"minilora {flags}"] = Side(worker, flags=tuple(shlex.split(flags)))
+    return sides
 
 
 def race_training(job: Json, folder: Path, rounds: int) -> None:
@@ -78,7 +94,8 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
     if "peft" in job["peers"] and not job["rows"]:
         job["rows"] = run("peft_search", job, folder)["rows"]
     tokens = sum(len(ids) for batch in job["batches"][1:] for ids, _ in batch)  # after the first
-    sides = checkouts("minilora", job) | {peer: (peer, ROOT) for peer in job["peers"]}
+    sides = checkouts("minilora", job) | variants("minilora", job)
+    sides |= {peer: Side(peer) for peer in job["peers"]}
     results = race(sides, job, folder, rounds)
     for found in results.values():
         for result in found:
@@ -86,17 +103,20 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
     print(f"{job['device']}, {job['dtype']}, quant {job['quant']}")
     if "peft" in job["peers"]:
         print(f"PEFT takes passes of {job['rows']} rows.")
-    print("| Side | Tokens/s | minilora is | Peak GiB | First step, s | Largest loss gap |")
-    print("|---|---|---|---|---|---|")
+    print("| Side | Tokens/s | minilora is | Peak GiB | First step, s | Outside, s | Loss gap |")
+    print("|---|---|---|---|---|---|---|")
     ours = results["minilora"]
     worst = 0.0
     for side, found in results.items():
         ratios = [theirs["seconds"] / we["seconds"] for theirs, we in zip(found, ours, strict=True)]
         pairs = zip(found[0]["steps"], ours[0]["steps"], strict=True)
         gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
-        worst = max(worst, gap)
+        if not sides[side].flags:  # A variant may be meant to differ, as NF4 does.
+            worst = max(worst, gap)
         cells = [spread([tokens / r["seconds"] for r in found]), spread(ratios, 2)]
         cells += [spread([r["gib"] for r in found], 2), spread([r["first"] for r in found], 1)]
+        outside = [r["wall"] - sum(step["seconds"] for step in r["steps"]) for r in found]
+        cells.append(spread(outside, 1))
         print(f"| {side} | {' | '.join(cells)} | {gap:.2%} |")
     shares = [100 * job["flops"] / r["seconds"] / job["matmul_rate"] for r in ours]
     print(f"minilora runs at {spread(shares)}% of {job['matmul_rate'] / 1e9:.0f} GFLOP/s.")
@@ -106,8 +126,10 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
 
 def race_generation(job: Json, folder: Path, rounds: int) -> None:
     job |= run("prepare", job, folder)
+    sides = {"minilora": Side("minilora_generate")} | variants("minilora_generate", job)
     if "peft" in job["peers"]:
-        sides = {"minilora": ("minilora_generate", ROOT), "PEFT": ("peft_generate", ROOT)}
+        sides["PEFT"] = Side("peft_generate")
+    if len(sides) > 1 or not job["checkouts"]:
         compare_answers(race(sides, job, folder, rounds))
     if job["checkouts"]:
         print("The whole `generate` command, loading included:")
@@ -158,6 +180,9 @@ def main() -> None:
     parser.add_argument(
         "--checkout", action="append", default=[], help="another minilora's folder, as a side"
     )
+    parser.add_argument(
+        "--variant", action="append", default=[], help='minilora with more flags: "--quant int8"'
+    )
     options, rest = parser.parse_known_args()
     for checkout in options.checkout:
         if not Path(checkout, "minilora/cli.py").is_file():
@@ -168,6 +193,7 @@ def main() -> None:
         options.peers = [peer for peer in options.peers if peer == "trl"]
     job = {"flags": flags, "count": options.steps + 1, "rows": options.peft_rows}
     job |= {"peers": options.peers, "checkouts": options.checkout, "objective": options.objective}
+    job["variants"] = options.variant
     with tempfile.TemporaryDirectory() as folder:
         races[options.what](job, Path(folder), options.rounds)
 

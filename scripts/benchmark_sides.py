@@ -1,5 +1,6 @@
 """The sides that benchmark.py starts, one to a process. Each imports only what it needs."""
 
+import argparse
 import io
 import json
 import sys
@@ -84,7 +85,9 @@ def count_flops(base: str, batches: list, plan: Json, in_pairs: bool) -> int:
             ids, paths = share_prefixes([input_ids(example) for example in examples])
             of_weights = len(ids) * frozen + sum(sum(e.trained) for e in examples) * head
             of_lora = len(ids) * plan["trainable"]
-            of_attention = sum(len(path) ** 2 for path in paths) * attention_width
+            depths = {slot: depth for path in paths for depth, slot in enumerate(path, 1)}
+            keys_seen = sum(depths.values())  # A shared slot asks once.
+            of_attention = 2 * keys_seen * attention_width
             flops += 4 * of_weights + 6 * (of_lora + of_attention)
             if in_pairs:  # The reference takes one more forward pass.
                 flops += 2 * (of_weights + of_lora + of_attention)
@@ -109,7 +112,7 @@ def peft_model(job: Json, folder: Path) -> Any:
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     options = {"dtype": DTYPES[job["dtype"]], "device_map": job["device"]}
-    if job["quant"] != "none":
+    if job["quant"] not in ("none", "w8a8"):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_8bit=job["quant"] == "int8",
             load_in_4bit=job["quant"] != "int8",
@@ -244,7 +247,11 @@ def minilora_generate(job: Json, folder: Path) -> Json:
     from minilora.loading.loaded import complete
     from minilora.models.sampling import Sampling
 
-    loaded = load(adapter=folder / "start", device=job["device"], dtype=job["dtype"])
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name in ("device", "dtype", "quant"):
+        parser.add_argument(f"--{name}", default=job[name])
+    options, _ = parser.parse_known_args(job["flags"])
+    loaded = load(adapter=folder / "start", **vars(options))
     sampling = Sampling(NEW_TOKENS, batch_size=len(job["batches"][0]))
     prompts = [prompt for batch in prompt_batches(job) for prompt in batch]
     seconds, answers = timed(lambda: list(complete(loaded, prompts, sampling)))

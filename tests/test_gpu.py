@@ -23,7 +23,7 @@ def test_logits_match_the_cpu(model, variant):
 
 
 @pytest.mark.parametrize("variant", [*tiny.FAMILIES, "falcon-rw"])
-@pytest.mark.parametrize("quant", ["none", "nf4", "int8"])
+@pytest.mark.parametrize("quant", ["none", "nf4", "int8", "w8a8"])
 @pytest.mark.parametrize("dtype", ["auto", "fp16", "fp32"])
 def test_it_trains_as_on_the_cpu_and_generates(model, train, cli, variant, quant, dtype):
     flags = {"model": model(variant), "quant": quant, "steps": 12, "checkpointing": "on"}

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .kernels import on_device
-from .tiled_attention import TiledAttention
-from .tiles import Call, cut_tiles, gather, mostly_shared
+from .tiled_attention import attend_in_tiles, takes_own_kernel
+from .tiles import Call, mostly_shared
 
 # Each list ends in MATH, which takes any call, so "No available kernel" cannot happen.
 BACKENDS = {
@@ -127,8 +127,8 @@ class Rows:
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        if self.mostly_shared or self.takes_own_kernel(pattern, q):
-            return self.attend_in_tiles(pattern, q, k, v)
+        if self.mostly_shared or takes_own_kernel(self, pattern, q):
+            return attend_in_tiles(self, pattern, q, k, v)
         return self.attend_in_blocks(pattern, q, k, v)
 
     def attend_in_blocks(
@@ -156,10 +156,12 @@ class Rows:
             blocks.append(piece.unflatten(0, shape).transpose(1, 2))
         return blocks
 
-    def attend_in_block(self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend_in_block(
+        self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
         length = q.shape[2]
-        if not pattern.needs_mask(length):
-            return attention(q, k, v, None, pattern.kernel)
+        if mask is not None or not pattern.needs_mask(length):
+            return attention(q, k, v, mask, pattern.kernel)
         # A whole mask would be [length, length]. So we take a chunk of queries at a time,
         # with only the keys that it can see.
         outputs = []
@@ -174,48 +176,6 @@ class Rows:
             chunk = (q[:, :, start:end], k[:, :, first_key:end], v[:, :, first_key:end])
             outputs.append(attention(*chunk, self.masks[entry], pattern.kernel))
         return torch.cat(outputs, dim=2)
-
-    def takes_own_kernel(self, pattern: AttentionPattern, q: Tensor) -> bool:
-        suits = q.is_cpu and q.dtype == torch.bfloat16 and not pattern.needs_mask(self.longest)
-        return pattern.kernel == "tiled" and suits
-
-    def attend_in_tiles(self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The same as attend_in_blocks(). If q is shorter than k, only the last slots ask."""
-        own_kernel = self.takes_own_kernel(pattern, q)
-        entry = (pattern, q.dtype, len(q))
-        if entry not in self.calls:
-            self.calls[entry] = self.plan_calls(pattern, own_kernel, len(k) - len(q), q.dtype)
-        if own_kernel:
-            return TiledAttention.apply(q, k, v, self.calls[entry]).flatten(1)
-        outputs = []
-        for queries, keys, mask in self.calls[entry]:
-            tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
-            tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
-            tile_v = gather(v.transpose(0, 1), keys)[None]
-            if mask is None:
-                out = self.attend_in_block(pattern, tile_q, tile_k, tile_v)
-            else:
-                out = attention(tile_q, tile_k, tile_v, mask, pattern.kernel)
-            outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
-        return torch.cat(outputs)
-
-    def plan_calls(
-        self, pattern: AttentionPattern, own_kernel: bool, start: int, dtype: torch.dtype
-    ) -> list[Call]:
-        calls = []
-        for tile in cut_tiles(self.paths, own_kernel, start):
-            keys = tile.key_ranges()
-            mask = None
-            if own_kernel:
-                mask = torch.where(tile.unseen(), -torch.inf, 0).to(dtype)
-            elif not tile.is_whole_row:
-                positions = self.positions[None]  # [1, slots]
-                key_positions = gather(positions, keys)[0]
-                mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
-                unseen = tile.unseen().to(mask.device, non_blocking=True)
-                mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
-            calls.append(Call(slice(tile.start - start, tile.end - start), keys, mask))
-        return calls
 
 
 def blocks_of_like_length(paths: list[list[int]]) -> list[list[list[int]]]:

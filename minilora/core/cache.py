@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .attention import AttentionPattern, Rows, attention
 from .kernels import on_device
+from .tiled_attention import attend_in_tiles
 
 
 class Prefix(NamedTuple):
@@ -63,7 +64,7 @@ class Cache:
             if not self.prefix.length:
                 return self.prompts.attend(pattern, layer, q, k, v)
             k, v = torch.cat([self.prefix.layers[layer][:, 0].transpose(1, 2), kv], dim=1)
-            return self.prompts.attend_in_tiles(pattern, q, k, v)
+            return attend_in_tiles(self.prompts, pattern, q, k, v)
 
         # From here on there is one token for each row, which goes in at that row's position.
         stored = self.layers[layer]

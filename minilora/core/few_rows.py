@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .int8 import multiplies_int8, round_rows
+from .int8 import integer_product, multiplies_int8, round_rows
 
 WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
 
@@ -22,7 +22,7 @@ def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor | None:
     """x @ (codes * step[:, None]).T, or None where rebuilding W is faster."""
     if not is_inference(x) or x.shape[1] % 64 or not 0 < len(x) <= 64:
         return None
-    if len(x) <= 8:
+    if len(x) <= 6:
         # The kernel makes aligned reads, which only a fresh copy of x is sure to allow.
         fresh = x.clone(memory_format=torch.contiguous_format)
         return torch._weight_int8pack_mm(fresh, codes, step.to(x.dtype))
@@ -32,10 +32,9 @@ def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor | None:
     x = x.float()
     high, high_step = round_rows(x)
     low, low_step = round_rows(x - high * high_step)
-    sums = torch._int_mm(codes, torch.cat([high, low]).T)  # [out_features, 2 * rows]
-    of_high, of_low = sums.float().T.chunk(2)  # each [rows, out_features]
-    y = torch.addcmul(of_high * high_step, of_low, low_step).mul_(step)
-    return y.to(torch.bfloat16, memory_format=torch.contiguous_format)
+    sums = integer_product(torch.cat([high, low]), codes.T)  # [2 * rows, out_features]
+    of_high, of_low = sums.float().chunk(2)
+    return of_high.mul_(high_step).addcmul_(of_low, low_step).mul_(step).bfloat16()
 
 
 def weave(packed: Tensor, width: int) -> Tensor:

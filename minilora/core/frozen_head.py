@@ -16,7 +16,7 @@ from torch import Tensor
 from .kernels import matmul
 
 # The tokens and the words of a block. On a CPU, a block's logits stay in the cache.
-BLOCKS = {"cpu": (1024, 2048), "cuda": (2048, 32768), "mps": (2048, 16384)}
+BLOCKS = {"cpu": (1024, 4096), "cuda": (2048, 32768), "mps": (2048, 16384)}
 
 
 class FrozenHeadLoss(torch.autograd.Function):

@@ -7,6 +7,7 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 LARGEST_CODE = 126  # This leaves room for a step and a quotient that bf16 has rounded.
@@ -46,11 +47,34 @@ def plain_int8_matmul(x: Tensor, codes: Tensor) -> Tensor:
 def int8_matmul(x: Tensor, codes: Tensor) -> Tensor:
     """The same as plain_int8_matmul(), with the product taken in integers."""
     x_codes, step = round_rows(x)
-    return torch._int_mm(x_codes, codes).to(x.dtype).mul_(step)
+    return integer_product(x_codes, codes).to(x.dtype).mul_(step)
+
+
+def integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """int8 [rows, width] @ int8 [width, columns] -> int32 [rows, columns]."""
+    if not a.is_cpu or len(a) > 128 or not takes_unsigned():
+        return torch._int_mm(a, b)
+    # VNNI multiplies unsigned by signed bytes. torch makes up for a signed `a` by reading all of
+    # `b` once more, which for a few rows is slower than this: a b = (a + 128) b - (0 + 128) b.
+    with_zeros = F.pad(a, (0, 0, 0, 1))  # [rows + 1, width]
+    sums = torch._int_mm(with_zeros.view(torch.uint8) ^ 128, b)
+    return sums[:-1] - sums[-1]
+
+
+@functools.cache
+def takes_unsigned() -> bool:
+    """An older torch does not."""
+    ones = torch.ones(1, 1, dtype=torch.int8, device="cpu")
+    try:
+        return torch._int_mm(ones.byte() * 200, ones).item() == 200
+    except RuntimeError:
+        return False
 
 
 def takes_int8(x: Tensor, codes: Tensor) -> bool:
     """Whether torch has a fast kernel for x @ codes."""
+    if len(codes) == 1:  # torch misreads the strides of a single transposed row.
+        return False
     if x.is_cuda and (len(x) <= 16 or any(size % 8 for size in codes.shape)):
         return False
     return multiplies_int8(x.device)

@@ -98,10 +98,10 @@ class Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
-        h = x.float()
+        h = x.to(torch.float32, copy=True)
         mean_square = h.norm(dim=-1, keepdim=True).square_().div_(x.shape[-1])
         scale = mean_square.add_(eps).rsqrt_()  # [tokens, 1]
-        y = (h * scale).to(x.dtype)
+        y = h.mul_(scale).to(x.dtype)
         ctx.save_for_backward(y, scale)
         return y
 

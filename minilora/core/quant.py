@@ -20,7 +20,6 @@ from .kernels import add_bias, frozen_linear, matmul
 BLOCK = 64  # how many 4-bit weights share a scale
 # The bits of one weight, with its share of the scales.
 BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0, "w8a8": 8.0}
-WEIGHTS_IN_CACHE = 2**20  # how many a CPU rebuilds at a time
 
 # On import, bitsandbytes warns that it lacks an inference kernel which we do not use.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -63,23 +62,18 @@ class Int8Linear(QuantLinear):
         self.store("absmax", absmax)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = few_rows.int8_product(x, self.packed, self.stored("absmax") / 127)
-        if y is None:
+        if x.dtype == torch.float16:  # A product with the bare codes would overflow.
             return super().forward(x)
+        # A row's step can wait until after the product, which saves most of the rebuilding.
+        step = self.stored("absmax") / 127  # [out_features]
+        y = few_rows.int8_product(x, self.packed, step)
+        if y is None:
+            y = frozen_linear(x, self.packed.to, None) * step.to(x.dtype)
         return add_bias(y, self.bias)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return scale_rows(self.packed, self.stored("absmax") / 127, dtype)
-
-
-def scale_rows(codes: Tensor, step: Tensor, dtype: torch.dtype) -> Tensor:
-    """(codes * step[:, None]).to(dtype), with no fp32 copy of the whole matrix on a CPU."""
-    weight = torch.empty_like(codes, dtype=dtype)
-    rows = max(1, WEIGHTS_IN_CACHE // codes.shape[1]) if codes.is_cpu else len(codes)
-    for start in range(0, len(codes), rows):
-        some = slice(start, start + rows)
-        weight[some] = codes[some].float().mul_(step[some, None])
-    return weight
+        step = self.stored("absmax")[:, None] / 127  # [out_features, 1]
+        return self.packed.float().mul_(step).to(dtype)
 
 
 class W8A8Linear(QuantLinear):
@@ -103,7 +97,8 @@ class W8A8Linear(QuantLinear):
         return add_bias(y, self.bias)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return rotate(scale_rows(self.packed, self.stored("step"), torch.float32)).to(dtype)
+        rotated = self.packed.float().mul_(self.stored("step")[:, None])
+        return rotate(rotated).to(dtype)
 
 
 class RotatedMatmul(torch.autograd.Function):

@@ -1,21 +1,69 @@
-"""Our own attention kernel, for bf16 on a CPU, where it takes half the time of torch's.
+"""Attention a tile at a time, by torch's kernels or by our own. A first reading can skip it."""
 
-It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores exist
-at a time, and backward computes them again. A first reading can skip this file.
-"""
-
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .tiles import Call, gather
+from .tiles import Call, cut_tiles, gather
+
+if TYPE_CHECKING:
+    from .attention import AttentionPattern, Rows
 
 FEW_KEYS = 256  # A tile with no more keys has small weights, which are worth keeping for backward.
 
 
+def takes_own_kernel(rows: "Rows", pattern: "AttentionPattern", q: Tensor) -> bool:
+    suits = q.is_cpu and q.dtype == torch.bfloat16 and not pattern.needs_mask(rows.longest)
+    return pattern.kernel == "tiled" and suits
+
+
+def attend_in_tiles(
+    rows: "Rows", pattern: "AttentionPattern", q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """The same as rows.attend_in_blocks(). If q is shorter than k, only the last slots ask."""
+    own_kernel = takes_own_kernel(rows, pattern, q)
+    entry = (pattern, q.dtype, len(q))
+    if entry not in rows.calls:
+        rows.calls[entry] = plan_calls(rows, pattern, own_kernel, len(k) - len(q), q.dtype)
+    if own_kernel:
+        return TiledAttention.apply(q, k, v, rows.calls[entry]).flatten(1)
+    outputs = []
+    for queries, keys, mask in rows.calls[entry]:
+        tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
+        tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
+        tile_v = gather(v.transpose(0, 1), keys)[None]
+        out = rows.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
+        outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
+    return torch.cat(outputs)
+
+
+def plan_calls(
+    rows: "Rows", pattern: "AttentionPattern", own_kernel: bool, start: int, dtype: torch.dtype
+) -> list[Call]:
+    calls = []
+    for tile in cut_tiles(rows.paths, own_kernel, start):
+        keys = tile.key_ranges()
+        mask = None
+        if own_kernel:
+            mask = torch.where(tile.unseen(), -torch.inf, 0).to(dtype)  # [queries, last keys]
+        elif not tile.is_whole_row:
+            positions = rows.positions[None]  # [1, slots]
+            key_positions = gather(positions, keys)[0]
+            mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
+            unseen = tile.unseen().to(mask.device, non_blocking=True)
+            mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
+        calls.append(Call(slice(tile.start - start, tile.end - start), keys, mask))
+    return calls
+
+
 class TiledAttention(torch.autograd.Function):
-    """attention.plain_attention() on slots: q [slots, heads, d], k and v [slots, kv_heads, d]."""
+    """Our own kernel, on q [slots, heads, d], and k and v [slots, kv_heads, d].
+
+    It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores
+    exist at a time, and backward computes them again. For bf16 on a CPU it takes about half the
+    time of torch's kernel.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[Call]) -> Tensor:
@@ -28,8 +76,8 @@ class TiledAttention(torch.autograd.Function):
         kept = []
         for call in calls:
             tile = q[:, :, call.queries]  # [kv_heads, group, queries, d]
-            weights = tile_weights(tile.flatten(1, 2), gather(k, call.keys), call)
-            out[:, :, call.queries] = (weights @ gather(v, call.keys)).view_as(tile)
+            weights = tile_weights(stacked(tile), take(k, call), call)
+            out[:, :, call.queries] = (weights @ take(v, call)).view_as(tile)
             kept.append(weights if weights.shape[-1] <= FEW_KEYS else None)
         ctx.save_for_backward(q, k, v, *kept)
         ctx.calls = calls
@@ -47,12 +95,12 @@ class TiledAttention(torch.autograd.Function):
         grad_v = torch.zeros_like(v, dtype=torch.float32)
         for call, weights in zip(ctx.calls, kept, strict=True):
             tile = q[:, :, call.queries]
-            queries = tile.flatten(1, 2)  # [kv_heads, group * queries, d]
-            keys = gather(k, call.keys)
+            queries = stacked(tile)
+            keys = take(k, call)
             if weights is None:
                 weights = tile_weights(queries, keys, call)
-            grad_out = grad[:, :, call.queries].flatten(1, 2)
-            grad_weights = grad_out @ gather(v, call.keys).mT
+            grad_out = stacked(grad[:, :, call.queries])
+            grad_weights = grad_out @ take(v, call).mT
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             grad_q[:, :, call.queries] = (grad_scores @ keys).view_as(tile)
             add_to_keys(grad_k, call.keys, grad_scores.mT @ queries)
@@ -64,6 +112,15 @@ class TiledAttention(torch.autograd.Function):
 def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
     """The `group` query heads that share a KV head are stacked, so that no key is repeated."""
     return x.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)  # [kv_heads, group, slots, d]
+
+
+def stacked(tile: Tensor) -> Tensor:
+    return tile.contiguous().flatten(1, 2)  # [kv_heads, group * queries, d]
+
+
+def take(x: Tensor, call: Call) -> Tensor:
+    """A product copies an operand that has gaps, and that is slowest when it is transposed."""
+    return gather(x, call.keys).contiguous()  # [kv_heads, keys, d]
 
 
 def tile_weights(queries: Tensor, keys: Tensor, call: Call) -> Tensor:

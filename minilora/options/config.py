@@ -83,9 +83,9 @@ class Config:
     batch_size: int = option(
         16, RUNS, "examples or pairs in a step, over all processes; rows answered at once", 1)
     micro_tokens: int | Literal["auto"] = option(
-        "auto", "train evaluate", "most tokens in a pass; a longer row goes alone", 1)
+        "auto", "train evaluate", "most tokens in a pass, a shared prefix counted once", 1)
     checkpointing: Literal["auto", "on", "off"] = option(
-        "auto", "train", "recompute each layer in backward, to save memory")
+        "auto", "train", "recompute layers in backward, as many as memory demands")
     max_memory: float | None = option(
         None, "train", "GiB to stay within; on CPU, peak resident size (what is free)", ends="(]")
     steps: int | None = option(None, "train", "optimiser steps; wins over --epochs", 1)

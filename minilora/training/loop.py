@@ -76,8 +76,10 @@ def train_step(
             scaled_loss = scaler.scale(loss)
             # Backward. It adds this pass's gradients to each parameter's .grad.
             scaled_loss.backward()
-            for name, value in sums.items():
-                means[name] += value.detach() * weight / count
+            for name in sums:
+                means[name] += sums[name].detach() * weight / count
+            # The spent graph lies scattered over the heap, where it would crowd out the next pass.
+            del batch, sums, loss, scaled_loss
     # With several processes, each has taken its share of the examples.
     world.sum_gradients(state.params)
 

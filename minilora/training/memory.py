@@ -19,7 +19,7 @@ from minilora.training.distributed import World
 from minilora.training.optim import state_bytes
 
 # The code and buffers that the first step brings in. On a GPU the context is there already.
-LIBRARIES = {"cpu": 0.15 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
+LIBRARIES = {"cpu": 0.07 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Footprint:
     itemsize: int  # of the compute dtype
     generation: Generation | None = None
     whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
+    rebuilt: float = 0  # the holes that rebuilding weights in fp32 leaves in a heap
 
     def pass_memory(self, examples: list[Example]) -> PassMemory:
         ids, paths = share_prefixes([input_ids(example) for example in examples])
@@ -117,8 +118,11 @@ def measure(
     scratch = 0.0
     if quant != "none":
         scratch += 2 * compute * largest  # one linear, dequantised
+    rebuilt = 0
     if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
         scratch += 2 * 4 * largest  # one linear and its merged weight, in fp32
+        if quant != "none":
+            rebuilt = 3 * 4 * largest * len(model.layers)
     head = model.lm_head
     if compute != master:  # Forward casts a head that trains. The layers' casts are measured.
         scratch += compute * sum(param.numel() for param in trainable(head).values())
@@ -139,6 +143,7 @@ def measure(
         device_kind=device_kind,
         itemsize=compute,
         whole_logits=not is_frozen_linear(head),
+        rebuilt=rebuilt,
     )
 
 

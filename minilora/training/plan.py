@@ -12,7 +12,7 @@ from minilora.training.passes import BEST_PASS, largest_useful_pass, slots_in, s
 from minilora.training.schedule import Hyperparameters, step_indices
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
-HEAP_HOLES = 0.1 * GIB  # what a heap loses by keeping freed memory, which is faster
+KERNEL_CACHE = 0.08 * GIB  # the code that oneDNN keeps, once passes come in many shapes
 SMALLEST_PASS = 64
 MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
 # What a pass costs in itself, counted in slots. On a CPU, passes of 512 are 13% slower than 1,024.
@@ -105,6 +105,11 @@ def choose_plan(
     return plans[costs.index(min(costs))]
 
 
+def heap_holes(activations: float) -> float:
+    """What a heap that keeps freed memory cannot reuse. It is a fit to measured peaks."""
+    return 0.32 * math.sqrt(activations * GIB)
+
+
 def plan_with(
     footprint: Footprint, passes: list[PassMemory], size: int, recomputed: int, limit: float
 ) -> Plan:
@@ -115,7 +120,11 @@ def plan_with(
         # Generation runs between steps, so it takes over the memory of their activations.
         rows = answers_at_once(footprint, limit / MARGIN - sum(footprint.fixed.values()))
         uses["generation"] = max(0, footprint.generation_bytes(rows) - activations)
-    # A heap that keeps freed memory can outgrow the plan by half, so it needs room to spare.
-    if footprint.device_kind == "cpu" and 2 * (sum(uses.values()) + HEAP_HOLES) < limit:
-        uses["heap"] = HEAP_HOLES
+    if footprint.device_kind == "cpu":
+        if len({one.layer_input for one in passes}) > 4:
+            uses["overhead"] += KERNEL_CACHE
+        holes = heap_holes(activations) + footprint.rebuilt
+        # The holes vary from run to run, so keeping freed memory needs room to spare.
+        if 2 * (sum(uses.values()) + holes) < limit:
+            uses["heap"] = holes
     return Plan(size, recomputed / len(footprint.layers), uses, limit, rows)

@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 
+import minilora
 from minilora.commands.generate import text_pieces
 from minilora.core.attention import Rows
 from minilora.core.cache import Cache
@@ -136,3 +137,15 @@ def test_a_chat_remembers_its_turns_until_told_to_forget(cli, model, monkeypatch
     first = "<s> ### User:\none\n\n### Assistant:\n"
     second = first + "ok</s>\n\n### User:\ntwo\n\n### Assistant:\n"
     assert fed == [first, second, first.replace("one", "three")]
+
+
+@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "falcon-rw"])
+def test_a_long_shared_start_is_read_once_for_all_batches(copy, variant):
+    folder = copy(variant, "bytes")
+    prompts = ["Be brief. " * 8 + end for end in ("", "a", "then b", "then c, and d", "e")]
+    loaded = minilora.load(folder, device="cpu", dtype="fp32")
+    read = []
+    loaded.model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
+    found = loaded.generate(prompts, max_new_tokens=6, batch_size=2)
+    assert read[0] >= 79 and max(read[1:]) < 79
+    assert found == [loaded.generate([prompt], max_new_tokens=6)[0] for prompt in prompts]

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 import torch
 
-from minilora.core import attention, kernels
+from minilora.core import attention, tiled_attention, tiles
 from minilora.core.attention import AttentionPattern, Rows
-from minilora.core.cache import Cache
+from minilora.core.batch import share_prefixes
+from minilora.core.cache import Cache, Prefix
 
 LENGTH = 23
 PATTERNS = [
@@ -24,7 +27,7 @@ def random_qkv():
 def by_definition(pattern, q, k, v):
     """One query and one head at a time."""
     out = torch.zeros_like(q)
-    for i in range(LENGTH):
+    for i in range(len(q)):
         seen = torch.arange(max(0, i + 1 - (pattern.window or LENGTH)), i + 1)
         for head in range(4):
             scores = k[seen, head // 2] @ q[i, head]
@@ -42,7 +45,69 @@ def test_layers_with_different_patterns_get_their_own_masks(monkeypatch):
         torch.testing.assert_close(rows.attend(pattern, layer, *qkv), by_definition(pattern, *qkv))
 
 
-def test_and_so_they_do_in_generation():
+def random_tree(rng):
+    """Rows in no order, which branch off one another anywhere. Some repeat, or end early."""
+    rows = [rng.choices(range(3), k=rng.randint(1, 14))]
+    for _ in range(rng.randint(0, 7)):
+        stem = rng.choice(rows)
+        rows.append(stem[: rng.randint(1, len(stem))] + rng.choices(range(3), k=rng.randint(0, 6)))
+    rows.append([9] * rng.randint(1, 9))
+    rng.shuffle(rows)
+    return share_prefixes(rows)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_tiles_give_each_row_what_it_gets_alone_and_each_slot_asks_once(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(tiles, "MASKED_TILE", rng.choice([2, 5, 40]))
+    pattern = PATTERNS[seed % len(PATTERNS)]
+    ids, paths = random_tree(rng)
+    torch.manual_seed(seed)
+    qkv = [torch.randn(len(ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    rows = Rows(paths, "cpu")
+    found = tiled_attention.attend_in_tiles(rows, pattern, *qkv)
+    for path in paths:
+        torch.testing.assert_close(
+            found[path], by_definition(pattern, *(x[path].detach() for x in qkv))
+        )
+    upstream = torch.randn_like(found)
+    expected = torch.autograd.grad(rows.attend_in_blocks(pattern, *qkv), qkv, upstream)
+    torch.testing.assert_close(torch.autograd.grad(found, qkv, upstream), expected)
+    for own_kernel in (True, False):
+        cut = tiles.cut_tiles(paths, own_kernel)
+        assert [slot for tile in cut for slot in range(tile.start, tile.end)] == list(
+            range(len(ids))
+        )
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.float32), ("tiled", torch.bfloat16)])
+def test_a_long_prefix_is_not_kept_for_every_row(kernel, dtype):
+    ids, paths = share_prefixes([[0] * 300 + [row] * 5 for row in range(1, 41)])
+    qkv = [torch.randn(len(ids), 2, 512, dtype=dtype, requires_grad=True) for _ in range(3)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        Rows(paths, "cpu").attend(AttentionPattern(512, kernel=kernel), 0, *qkv)
+    assert sum(tensor.nbytes for tensor in saved) < 7 * qkv[0].nbytes  # Whole rows would take 98.
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_cache_reads_and_stores_a_prefix_once(pattern):
+    ids, paths = share_prefixes([[0] * 9 + own for own in ([1, 1], [2], [1, 2, 3, 3])])
+    torch.manual_seed(0)
+    qkv = [torch.randn(len(ids) + 2, heads, 8) for heads in (4, 2, 2)]
+    first = Cache(Rows([list(range(9))], "cpu"), 9)
+    first.attend(pattern, 0, *(x[:9] for x in qkv))
+    cache = Cache(Rows(paths, "cpu"), 14, Prefix(9, first.layers))
+    read = cache.attend(pattern, 0, *(x[9:-2] for x in qkv))
+    cache.advance([1, 2])
+    found = torch.cat([read, cache.attend(pattern, 0, *(x[-2:] for x in qkv))])
+    for path in (paths[0], [*paths[1], len(ids)], [*paths[2], len(ids) + 1]):
+        expected = by_definition(pattern, *(x[path] for x in qkv))
+        torch.testing.assert_close(found[[slot - 9 for slot in path[9:]]], expected[9:])
+    assert cache.layers[0].shape[3] == 14 - 9
+
+
+def test_each_pattern_gets_its_own_mask_in_generation():
     qkv = random_qkv()
     cache = Cache(Rows([list(range(LENGTH - 1))], "cpu"), LENGTH)
     for layer, pattern in enumerate(PATTERNS):
@@ -69,7 +134,7 @@ def test_the_kernel_that_is_announced_is_the_one_that_runs(train, monkeypatch, f
         real = getattr(owner, function)
         monkeypatch.setattr(owner, function, lambda *a, **k: ran.add(label) or real(*a, **k))
 
-    watch(kernels, "tile_weights", "tiled")
+    watch(tiled_attention, "tile_weights", "tiled")
     watch(attention.F, "scaled_dot_product_attention", "flash")
     watch(attention, "plain_attention", "math")
     train(steps=1, **flags)

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from minilora.core import kernels
-from minilora.core.attention import plain_attention
+from minilora.core.attention import AttentionPattern, Rows
+from minilora.core.batch import share_prefixes
+from minilora.core.tiled_attention import TiledAttention, plan_calls
 
 
 def assert_twins(fast, plain, *shapes, dtype=torch.float32, tolerance=2e-5):
@@ -27,15 +29,22 @@ TYPES = [{}, {"dtype": torch.bfloat16, "tolerance": 0.015}]
 
 @pytest.mark.parametrize("how", TYPES)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (5, 1)])
-@pytest.mark.parametrize(("rows", "length"), [(1, 1), (3, 17), (1, 128), (2, 300)])
-def test_tiled_attention(how, heads, kv_heads, rows, length):
-    def plain(*qkv):
-        return plain_attention(*(x.transpose(1, 2) for x in qkv)).double()
+@pytest.mark.parametrize(
+    ("shared", "lengths"),
+    [(0, [1]), (0, [17, 9, 17]), (0, [128]), (5, [300, 290]), (270, [9] * 20)],
+)
+def test_tiled_attention(how, heads, kv_heads, shared, lengths):
+    ids, paths = share_prefixes([[0] * shared + [row + 1] * n for row, n in enumerate(lengths)])
+    pattern = AttentionPattern(8, kernel="math")
+    rows = Rows(paths, "cpu")
 
-    def fast(*qkv):
-        return kernels.TiledAttention.apply(*(x.transpose(1, 2) for x in qkv))
+    def plain(q, k, v):
+        return rows.attend_in_blocks(pattern, q, k, v).double()
 
-    assert_twins(fast, plain, *((rows, length, n, 8) for n in (heads, kv_heads, kv_heads)), **how)
+    def fast(q, k, v):
+        return TiledAttention.apply(q, k, v, plan_calls(rows, pattern, True, 0, q.dtype)).flatten(1)
+
+    assert_twins(fast, plain, *((len(ids), n, 8) for n in (heads, kv_heads, kv_heads)), **how)
 
 
 @pytest.mark.parametrize("how", TYPES)
@@ -58,14 +67,3 @@ def test_frozen_matmul(monkeypatch, onednn, rows):
     assert_twins(
         lambda x: fast(x.T, weight.to), lambda x: F.linear(x.T, weight.double()), (24, rows)
     )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (5, 1031), (70, 49152)])
-def test_log_softmax_in_place_gives_the_very_same_numbers(shape, dtype):
-    torch.manual_seed(0)
-    logits = (20 * torch.randn(shape)).to(dtype)
-    expected = logits.log_softmax(-1, torch.float32)
-    found = kernels.log_softmax_(logits)
-    assert torch.equal(found, expected)
-    assert (found.data_ptr() == logits.data_ptr()) == (dtype == torch.float32)

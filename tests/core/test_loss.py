@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minilora.core import loss
+from minilora.core import frozen_head, loss
 from minilora.core.linear import Linear
 
 
@@ -46,6 +46,7 @@ def batch_of(targets):
 @pytest.mark.parametrize("trained", [[], ["bias"], ["weight", "bias"]], ids=str)
 def test_chunks_equal_the_plain_loss_and_full_logits_never_exist(monkeypatch, kind, trained):
     monkeypatch.setitem(loss.LOGITS_IN_A_CHUNK, "cpu", 1)
+    monkeypatch.setitem(frozen_head.BLOCKS, "cpu", (200, 128))
     torch.manual_seed(0)
     head = kind(9, 500, bias=True)
     for name, param in head.named_parameters():
@@ -67,6 +68,25 @@ def test_chunks_equal_the_plain_loss_and_full_logits_never_exist(monkeypatch, ki
     torch.testing.assert_close(chunked, expected, **close)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected @ upstream, leaves), **close)
     assert seen.elements <= 333 * 500 / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("words", [1, 3, 7])
+def test_a_nearly_certain_token_keeps_its_small_loss_and_gradient(monkeypatch, dtype, words):
+    """With 1 or 3 words to a block, some blocks hold nothing but the target."""
+    monkeypatch.setitem(frozen_head.BLOCKS, "cpu", (4, words))
+    head = Linear(7, 7).to(dtype)
+    head.weight.copy_(torch.eye(7) * 4 + torch.eye(7).roll(1, 0))
+    hidden = (3 * torch.eye(7) + 1).to(dtype).requires_grad_()
+    targets = torch.tensor([0, 1, 2, 3, 4, 0, 6])
+    found = loss.token_losses(OnlyAHead(head, hidden), batch_of(targets))
+    (1000 * found.sum()).backward()
+    exact = hidden.detach().double().requires_grad_()
+    expected = F.cross_entropy(exact @ head.weight.double().T, targets, reduction="none")
+    (1000 * expected.sum()).backward()
+    torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
+    errors = (hidden.grad - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)
+    assert expected[0] < 2e-4 and errors.max() < 0.01
 
 
 def test_map_logits_lines_up_the_chunks_of_several_models(monkeypatch):

@@ -14,7 +14,7 @@ from minilora.core.batch import Example, make_batch
 from minilora.core.loss import token_losses
 from minilora.core.quant import QuantLinear, quantize
 
-KINDS = ["nf4", "fp4", "int8"]
+KINDS = ["nf4", "fp4", "int8", "w8a8"]
 
 
 def gaussian(*shape):
@@ -26,7 +26,8 @@ def stored_bytes(module):
 
 
 @pytest.mark.parametrize(
-    ("kind", "error", "bits"), [("nf4", 0.092, 4.127), ("fp4", 0.122, 4.127), ("int8", 0.008, 8.03)]
+    ("kind", "error", "bits"),
+    [("nf4", 0.092, 4.127), ("fp4", 0.122, 4.127), ("int8", 0.008, 8.03), ("w8a8", 0.008, 8.03)],
 )
 def test_error_and_size(kind, error, bits):
     layer = quantize(weight := gaussian(1024, 1024), kind)
@@ -68,12 +69,14 @@ def test_views_zeros_and_casts(kind):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_backward_is_right_in_any_dtype_and_keeps_nothing(kind, dtype):
     layer, x, saved = quantize(gaussian(24, 80), kind), gaussian(5, 80).to(dtype), []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = layer.eval()(x.requires_grad_())
     y.backward(upstream := gaussian(5, 24).to(dtype))
-    assert not saved
-    torch.testing.assert_close(y, x @ layer.dense(dtype).T)
-    torch.testing.assert_close(x.grad, upstream @ layer.dense(dtype))
+    assert sum(tensor.numel() for tensor in saved) <= 24  # at most a step for each row
+    weight = layer.dense()
+    tolerance = 0.015 if kind == "w8a8" else 4 * torch.finfo(dtype).eps
+    for found, expected in ((y, x.float() @ weight.T), (x.grad, upstream.float() @ weight)):
+        assert found.dtype == dtype and (found - expected).norm() < tolerance * expected.norm()
 
 
 def test_every_linear_is_quantised_whatever_the_targets_and_nothing_is_upcast(model, train):

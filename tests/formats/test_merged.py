@@ -22,6 +22,18 @@ def test_qlora_merges_into_the_weights_it_saw_or_the_originals_on_request(
         tiny.assert_same_logits(tiny.theirs("seen"), tiny.theirs("original"))
 
 
+def test_w8a8_merges_into_weights_that_are_rotated_back(model, train, cli):
+    run = train(quant="w8a8")
+    cli("merge", adapter=run, output="seen")
+    cli("merge", adapter=run, output="original", quant="none")
+    seen, original = (load_file(f"{name}/model.safetensors") for name in ("seen", "original"))
+    name = "model.layers.1.mlp.down_proj.weight"
+    assert 0.001 < (seen[name] - original[name]).norm() / original[name].norm() < 0.01
+    ids = tiny.random_ids(40)
+    merged, trained = (tiny.logits(m, ids) for m in (tiny.theirs("seen"), tiny.ours(adapter=run)))
+    assert (merged - trained).norm() < 0.05 * trained.norm()
+
+
 def test_the_update_is_added_in_fp32_and_rounded_once(model, train, cli):
     base = load_file(model() / "model.safetensors")
     update = load_file((run := train()) / "adapter_model.safetensors")

@@ -19,6 +19,7 @@ USUAL = {"steps": 12, "batch_size": 5, "dropout": 0.2, "eval_fraction": 0.1, "ev
 CASES = {
     "fp32": {},
     "fp16": {"dtype": "fp16"},
+    "w8a8": {"quant": "w8a8", "dtype": "bf16"},
     "8bit": {"optimizer": "adamw8bit", "rank": 96, "quant": "nf4", "lr": 0.001},
     "tokens": {"add_tokens": "Item", "unfreeze": "norm", "dtype": "bf16", "master_dtype": "bf16"},
 }
@@ -26,7 +27,11 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("number", "case"),
-    list(zip([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGINT], CASES, strict=True)),
+    list(
+        zip(
+            [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *[signal.SIGINT] * 2], CASES, strict=True
+        )
+    ),
 )
 def test_a_signal_finishes_the_step_and_the_printed_command_resumes_exactly(
     train, cli, at_step, hangups, case, number

@@ -91,6 +91,7 @@ QLORA = {"quant": "nf4", "checkpointing": "on", "unfreeze": "input_layernorm"}
         pytest.param({}, False, 1, marks=pytest.mark.slow),
         pytest.param({}, True, 2, marks=pytest.mark.slow),
         pytest.param({"quant": "int8", "optimizer": "adamw8bit"}, True, 1, marks=pytest.mark.slow),
+        pytest.param({"quant": "w8a8"}, True, 1, marks=pytest.mark.slow),
         pytest.param({"dtype": "fp16"}, False, 1, marks=pytest.mark.slow),
     ],
 )

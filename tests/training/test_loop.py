@@ -55,7 +55,7 @@ def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_pa
     }
     ours = tiny.ours(adapter=tmp_path)
     for micro_tokens in (1, rng.randint(30, 150), 10**6):  # with 1, nothing is shared
-        for ours.checkpointing in (False, True):
+        for ours.checkpointing in (False, 0.5, True):
             loss, found = gradients(ours, examples, micro_tokens)
             torch.testing.assert_close(loss, expected_loss.detach(), rtol=1e-5, atol=0)
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-6)
@@ -131,7 +131,7 @@ def test_when_even_that_fails_the_advice_is_accepted(train, flags):
 
 @pytest.mark.parametrize(
     ("variant", "quant"),
-    tiny.diagonal_quick([*tiny.FAMILIES, "falcon-rw"], ["none", "nf4", "int8"]),
+    tiny.diagonal_quick([*tiny.FAMILIES, "falcon-rw"], ["none", "nf4", "int8", "w8a8"]),
 )
 def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model, variant, quant):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""

@@ -10,6 +10,9 @@ from tiny import LLAMA_7B as LLAMA
 
 import minilora
 from examples import dora, lora_plus
+from minilora.system.precision import Precision
+from minilora.training.distributed import World
+from minilora.training.memory import measure
 
 
 @pytest.fixture
@@ -42,6 +45,54 @@ def test_less_memory_means_smaller_passes_and_then_checkpointing(plan):
     assert found[0]["micro_tokens"] > found[1]["micro_tokens"] > found[2]["micro_tokens"]
     assert all(p["peak_gib"] < gib for p, gib in zip(found, (200, 60, 30, 18), strict=True))
     assert {p["steps"] for p in found} == {1}
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
+    flags = {"device": "h100", "batch_size": 1}
+    off, on = (plan(checkpointing=mode, **flags).json[0] for mode in ("off", "on"))
+    halfway = 1.1 * (off["peak_gib"] + on["peak_gib"]) / 2
+    result = plan(max_memory=halfway, **flags)
+    assert [p["recomputed_layers"] for p in (off, result.json[0], on)] == [0, 16, 32]
+    assert "checkpointing 16 of 32 layers" in result.err
+
+
+@pytest.mark.parametrize(("share", "again"), [(False, []), (0.5, [1, 0]), (True, [3, 2, 1, 0])])
+def test_a_share_of_checkpointing_runs_only_the_first_layers_again(tmp_path, share, again):
+    model = tiny.ours(tiny.write_model(tmp_path / "m", num_hidden_layers=4))
+    minilora.add_lora(model)
+    model.checkpointing = share
+    ran = []
+    for index, layer in enumerate(model.layers):
+        layer.input_layernorm.register_forward_hook(lambda *_, index=index: ran.append(index))
+    batch = minilora.make_batch([minilora.Example([1, 2, 3], [False, True, True])])
+    minilora.token_losses(model, batch).sum().backward()
+    assert ran == [0, 1, 2, 3, *again]
+
+
+def test_a_resumed_run_recomputes_the_layers_that_it_did(train, at_step, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("minilora.training.plan.Plan.fits", property(lambda plan: plan.checkpointing))
+        at_step(2, tiny.stop)
+        run = train(status=1)
+    train(output=run, resume=True)
+    assert "checkpointing 1 of 2 layers (as before the resume)" in train.last.err
+
+
+def test_a_long_system_prompt_gets_one_larger_pass(plan, tmp_path):
+    rows = [{"prompt": "x" * 900 + str(n), "completion": "y" * 40} for n in range(16)]
+    tiny.write_rows(tmp_path / "long.jsonl", rows)
+    assert plan(dtype="bf16", max_memory=200).json[0]["micro_tokens"] == 2048
+
+
+@pytest.mark.parametrize("vnni", [True, False])
+def test_w8a8_is_suggested_only_where_it_is_faster(plan, train, monkeypatch, vnni):
+    monkeypatch.setattr("minilora.system.device.cpu_has_int8", lambda: vnni)
+    assert ("--quant w8a8" in plan(max_memory=200).err) == vnni
+    assert "--quant w8a8" not in plan(max_memory=200, quant="nf4").err
+    train(dry_run=True)  # a narrow model
+    assert "--quant w8a8" not in train.last.err
+    said = "products      int8" if vnni else "products      dequantised"
+    assert said in plan(max_memory=200, quant="w8a8").err
 
 
 @pytest.mark.parametrize(
@@ -130,6 +181,30 @@ def test_the_plan_follows_a_custom_layer_and_chosen_layers(cli, preview, tmp_pat
     assert planned["activations_gib"] == pytest.approx(kept * in_flight, rel=0.12)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("variant", "shared"), [*((name, 0) for name in tiny.FAMILIES), ("llama", 150)]
+)
+def test_what_the_layers_keep_is_what_a_real_pass_keeps(model, variant, shared, dtype):
+    adapted = tiny.ours(model(variant), dtype=dtype)
+    minilora.add_lora(adapted, dropout=0.1)
+    rows = [[0] * shared + [row] * 10 * row for row in range(1, 7)]
+    examples = [minilora.Example(ids, [False] + [True] * (len(ids) - 1)) for ids in rows]
+    precision = Precision(adapted.dtype, torch.float32)
+    footprint = measure(adapted, "cpu", precision, "none", "adamw", World(), 0)
+    planned = sum(footprint.pass_memory(examples).by_layer)
+    assert planned == pytest.approx(saved_for_backward(adapted, examples), rel=0.12)
+
+
+def test_a_layer_that_needs_real_values_is_guessed_at_and_that_is_said(train):
+    class Peeking(minilora.LoRALinear):
+        def forward(self, x):
+            return super().forward(x) * min(1, 1 + x.abs().max().item())
+
+    assert len(tiny.losses(train(steps=1, plugins={"layer": Peeking}))) == 1
+    assert "its activations are only guessed" in train.last.err
+
+
 def test_a_real_run_is_refused_before_it_looks_for_weights(plan):
     assert "No setting makes it fit" in plan(dry_run=None, max_memory=1, status=2).err
 
@@ -138,7 +213,7 @@ def test_a_real_run_is_refused_before_it_looks_for_weights(plan):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("flags", ["--dtype fp32", "--quant nf4", "--dtype fp32 --max-memory 1.7"])
-def test_the_plan_is_within_a_fifth_of_the_measured_peak(smollm2, tmp_path, flags):
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(smollm2, tmp_path, flags):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(1500))))
     command = f"-m minilora train --model {smollm2} --data text.txt --device cpu --steps 3 {flags}"
     command += " --max-length 512 --batch-size 2"
@@ -147,7 +222,7 @@ def test_the_plan_is_within_a_fifth_of_the_measured_peak(smollm2, tmp_path, flag
     peak, planned = map(
         float, re.search(r"peak memory +(\S+) GiB \(planned (\S+)\)", text).groups()
     )
-    assert planned == pytest.approx(peak, rel=0.2)
+    assert 0.95 * peak <= planned <= 1.1 * peak
     assert peak <= 1.7 or "max-memory" not in flags
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import tiny
 
-from minilora.training.passes import split_into_passes, tokens_in
+from minilora.core.batch import Example, make_batch
+from minilora.training.passes import largest_useful_pass, slots_in, split_into_passes
 from minilora.training.schedule import Hyperparameters, learning_rate, step_indices
 
 HYPER = Hyperparameters(6, 4, lr=9, warmup=0, decay="cosine", clip=1, seed=0, shuffle=True)
@@ -40,4 +41,28 @@ def test_passes_keep_every_group_whole_and_stay_within_their_budget(seed):
     passes = split_into_passes(groups, budget)
     assert sorted(group for one_pass in passes for group in one_pass) == sorted(groups)
     for one_pass in passes:
-        assert len(one_pass) == 1 or sum(map(tokens_in, one_pass)) <= budget
+        slots = len(make_batch([example for group in one_pass for example in group]).ids)
+        assert len(one_pass) == 1 or slots <= budget
+        assert slots <= slots_in(one_pass)
+
+
+def after(prompt, count, own=20):
+    rows = [prompt + [1000 + row] * own for row in range(count)]
+    return [[Example(ids, [False] * len(prompt) + [True] * own)] for ids in rows]
+
+
+def test_a_shared_prompt_counts_once_and_passes_are_cut_between_prompts():
+    first, second = after([1] * 600, 12), after([2] * 300, 4)
+    mixed = random.Random(0).sample(first + second, 16)
+    assert split_into_passes(mixed, 1024) == [first, second]
+    assert [slots_in(first), slots_in(second)] == [600 + 12 * 19, 300 + 4 * 19]
+
+
+def test_passes_with_nothing_to_share_come_out_alike():
+    groups = [[Example([row] * 101, [False] + [True] * 100)] for row in range(12)]
+    assert [len(one) for one in split_into_passes(groups, 1024)] == [6, 6]
+
+
+@pytest.mark.parametrize(("prompt", "size"), [(30, 1024), (900, 2048), (3000, 4096)])
+def test_only_a_long_prompt_is_worth_a_larger_pass(prompt, size):
+    assert largest_useful_pass([after([1] * prompt, 16, own=50)], 1024) == size
