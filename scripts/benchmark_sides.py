@@ -47,6 +47,8 @@ def prepare(job: Json, folder: Path) -> Json:
     flags = [*job["flags"], *LOOP]
     (plan,) = command("train", *flags, "--dry-run")
     command("train", *flags, "--steps", 1, "--lr", LR, "--output", folder / "start")
+    # An older checkout would refuse today's record, but every one reads a plain PEFT adapter.
+    (folder / "start/minilora.json").unlink()
     base = json.loads((folder / "start/adapter_config.json").read_text())["base_model_name_or_path"]
     size = int(flags[flags.index("--batch-size") + 1])
     if job["objective"] == "dpo":

@@ -88,7 +88,8 @@ def tokens_in_a_pass(loaded: Loaded, examples: Examples) -> int:
         return micro_tokens
     usual = min(BEST_PASS[loaded.model.device.type], 4096)
     first = [examples.group(index) for index in range(min(64, examples.group_count))]
-    # There is no memory plan here, so a long shared prefix gets only so much more room.
-    micro_tokens = min(largest_useful_pass([first], usual), 2 * max(usual, *examples.lengths()))
+    # A long shared prefix is worth a larger pass, but with no memory plan, only up to two rows.
+    most = max(usual, 2 * max(examples.lengths()))
+    micro_tokens = min(largest_useful_pass([first], usual), most)
     chose("micro-tokens", micro_tokens, "a good size for this device and these rows")
     return micro_tokens

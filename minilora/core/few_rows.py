@@ -12,6 +12,7 @@ from torch import Tensor
 from .int8 import integer_product, multiplies_int8, round_rows
 
 WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
+MOST_ROWS = 256  # With more rows of x than this, it is slower than rebuilding W.
 
 
 def is_inference(x: Tensor) -> bool:
@@ -22,13 +23,13 @@ def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor | None:
     """x @ (codes * step[:, None]).T, or None where rebuilding W is faster."""
     if not is_inference(x) or x.shape[1] % 64 or not 0 < len(x) <= 64:
         return None
-    if len(x) <= 6:
-        # The kernel makes aligned reads, which only a fresh copy of x is sure to allow.
+    # torch's kernel for the fewest rows makes aligned reads, which a fresh copy of x allows.
+    if len(x) <= 6 and codes.is_contiguous() and codes.data_ptr() % 16 == 0:
         fresh = x.clone(memory_format=torch.contiguous_format)
         return torch._weight_int8pack_mm(fresh, codes, step.to(x.dtype))
     if not multiplies_int8(x.device):
         return None
-    # Two int8 digits hold 16 bits of each row's largest value, where bf16 has 8.
+    # Two int8 digits hold 15 bits of each row's largest value, where bf16 has 8.
     x = x.float()
     high, high_step = round_rows(x)
     low, low_step = round_rows(x - high * high_step)

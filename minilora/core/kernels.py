@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+WORTH_PADDING = 4e8  # In a product with fewer multiplications, the copy costs what it saves.
+
 Dense = Callable[[torch.dtype], Tensor]  # gives a frozen weight in the dtype that is asked for
 
 
@@ -40,6 +42,13 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         few_rows = x.ndim == 2 and 4 <= len(x) <= 48
         if few_rows and bias is None and torch.backends.mkl.is_available():
             return (weight @ x.T).T.contiguous()
+    if x.is_cpu and x.dtype == torch.bfloat16 and x.ndim == 2:
+        # oneDNN takes up to a third longer over 511 rows than over 512, so a large x is padded.
+        missing = -len(x) % 16
+        if missing and len(x) > 256 and len(x) * weight.numel() > WORTH_PADDING:
+            padded = torch.cat([x, x.new_zeros(missing, x.shape[1])])
+            # Unlike a slice, the resized tensor is no view, so the caller may change it in place.
+            return F.linear(padded, weight, bias).resize_(len(x), len(weight))
     return F.linear(x, weight, bias)
 
 

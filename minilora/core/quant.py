@@ -142,7 +142,7 @@ class FourBitLinear(QuantLinear):
         self.woven_absmax: Tensor | None = None  # It is set only while the codes are woven.
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.woven_absmax is None or not few_rows.is_inference(x) or len(x) > 256:
+        if self.woven_absmax is None or not few_rows.is_inference(x) or len(x) > few_rows.MOST_ROWS:
             return super().forward(x)
         y = few_rows.four_bit_product(x, self.packed, self.woven_absmax, self.stored("quant_map"))
         return add_bias(y, self.bias)
@@ -197,13 +197,17 @@ class FourBitLinear(QuantLinear):
         suits = whole and fits and self.packed.is_cpu and self.state["blocksize"] == BLOCK
         if suits and self.woven_absmax is None and few_rows.has_four_bit_product():
             absmax = self.block_absmax().view(self.out_features, -1).T.bfloat16().contiguous()
-            self.packed.copy_(few_rows.weave(self.packed, self.in_features))
-            self.woven_absmax = absmax
+            self.reorder(few_rows.weave(self.packed, self.in_features), absmax)
 
     def unweave(self) -> None:
         if self.woven_absmax is not None:
-            self.packed.copy_(self.codes())
-            self.woven_absmax = None
+            self.reorder(self.codes(), None)
+
+    def reorder(self, codes: Tensor, woven_absmax: Tensor | None) -> None:
+        try:
+            self.packed.copy_(codes)
+        finally:  # A Ctrl-C during the copy must not leave the new order unrecorded.
+            self.woven_absmax = woven_absmax
 
 
 def quantize(weight: Tensor, kind: str) -> QuantLinear:

@@ -12,6 +12,7 @@ A first reading can skip this file: attention.py gets the same result from whole
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from torch import Tensor
 
 TILE = 128  # how many queries our own kernel takes at once
 MASKED_TILE = 512  # the same for torch's kernels
+LONG_PREFIX = 128  # Repeating a shorter one costs less than the masks that tiles need.
 
 
 @dataclass
@@ -86,14 +88,15 @@ def gather(x: Tensor, keys: list[slice]) -> Tensor:
 def mostly_shared(paths: list[list[int]]) -> bool:
     """Whether whole rows would repeat so many queries that torch's kernels should take tiles."""
     slots = 1 + max(path[-1] for path in paths)
-    return sum(len(path) for path in paths) > 2 * slots
+    repeated = sum(len(path) for path in paths) - slots
+    return repeated > max(slots, LONG_PREFIX * (len(paths) - 1))
 
 
-def cut_tiles(paths: list[list[int]], own_kernel: bool, start: int = 0) -> list[Tile]:
+def cut_tiles(paths: list[list[int]], own_kernel: bool, start: int = 0) -> Iterator[Tile]:
     """Tiles in which each slot from `start` on asks once."""
     size = TILE if own_kernel else MASKED_TILE
     cost_of_a_call = size * size // 3  # counted in scores
-    tiles: list[Tile] = []
+    last = None  # It is held back, since the next tile may join it.
     for path in paths:
         position = bisect_left(path, start)  # The slots before this one have asked already.
         while position < len(path):
@@ -102,13 +105,15 @@ def cut_tiles(paths: list[list[int]], own_kernel: bool, start: int = 0) -> list[
                 stop = len(path)  # torch's kernels are fastest on a whole row, which needs no mask.
             seen = path[:stop]
             tile = Tile(start, seen[-1] + 1, [seen], set(seen))
-            if tiles and tiles[-1].queries + tile.queries <= size:
-                last = tiles[-1]
+            if last:
                 joined = Tile(last.start, tile.end, [*last.paths, seen], last.keys | tile.keys)
-                if joined.scores <= last.scores + tile.scores + cost_of_a_call:
-                    tiles.pop()
+                apart = last.scores + tile.scores + cost_of_a_call
+                if joined.queries <= size and joined.scores <= apart:
                     tile = joined
-            tiles.append(tile)
+                else:
+                    yield last
+            last = tile
             start = tile.end
             position = stop
-    return tiles
+    if last:
+        yield last

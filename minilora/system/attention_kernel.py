@@ -70,6 +70,8 @@ def choose_kernel(
     best = usable[0]
     if best == "tiled":
         return best, "minilora's own kernel, the fastest for bf16 on a cpu"
+    if best == "flash" and device.kind == "cuda":
+        return best, "the fastest on this cuda; rows that share a long prefix take efficient"
     torchs_faster = KERNELS[1 : KERNELS.index(best)]
     reason = "; ".join(f"{kernel} {obstacles[kernel]}" for kernel in torchs_faster)
     return best, reason or f"the fastest kernel that can run on this {device.kind}"

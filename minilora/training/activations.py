@@ -1,5 +1,6 @@
 """What a layer keeps for backward. We run it on the meta device, which has no values, and look."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 
@@ -37,16 +38,13 @@ def kept_by_layers(model: Decoder, precision: Precision) -> list[Kept]:
 
 
 def kept_by_layer(model: Decoder, layer: nn.Module, precision: Precision) -> Kept:
-    was_training = layer.training
     try:
-        layer.train()
-        few = saved_bytes(model, layer, 8, precision)
-        more = saved_bytes(model, layer, 16, precision)
-    except (RuntimeError, TypeError):  # A custom forward may need real values, as .item() does.
+        twin = deepcopy(layer).train()  # A custom layer may cache things when it runs.
+        few = saved_bytes(model, twin, 8, precision)
+        more = saved_bytes(model, twin, 16, precision)
+    except Exception:  # A custom forward may need real values, as .item() does, or other inputs.
         usual_width = 5 * model.sizes.hidden + 3 * model.sizes.mlp
         return Kept(usual_width * precision.compute.itemsize, measured=False)
-    finally:
-        layer.train(was_training)
     per_slot = (more - few) / 8
     return Kept(per_slot, per_pass=few - 8 * per_slot)
 
@@ -87,8 +85,8 @@ def kept_by_attention(
     masked = pattern.needs_mask(longest)
     of_a_head = itemsize * sizes.head_dim
     if pattern.kernel == "tiled" and not masked:
-        tiles = cut_tiles(paths, own_kernel=True)
-        weights = sum(tile.scores for tile in tiles if len(tile.keys) <= FEW_KEYS)
+        own_tiles = cut_tiles(paths, own_kernel=True)
+        weights = sum(tile.scores for tile in own_tiles if len(tile.keys) <= FEW_KEYS)
         qkv = slots * (sizes.heads + 2 * sizes.kv_heads) * of_a_head
         return qkv + weights * sizes.heads * itemsize, 0
 
@@ -96,7 +94,7 @@ def kept_by_attention(
     if masked:
         masked_scores = longest * (min(longest // 2, pattern.window or longest) + QUERY_CHUNK)
     if mostly_shared(paths):
-        tiles = cut_tiles(paths, own_kernel=False)
+        tiles = list(cut_tiles(paths, own_kernel=False))
         queries = slots
         keys = sum(len(tile.keys) for tile in tiles)
         scores = sum(tile.scores for tile in tiles)

@@ -67,3 +67,17 @@ def test_frozen_matmul(monkeypatch, onednn, rows):
     assert_twins(
         lambda x: fast(x.T, weight.to), lambda x: F.linear(x.T, weight.double()), (24, rows)
     )
+
+
+@pytest.mark.parametrize("rows", [257, 272, 511])
+def test_a_padded_product_is_the_same_and_can_be_added_to_in_place(monkeypatch, rows):
+    monkeypatch.setattr(kernels, "WORTH_PADDING", 0)
+    weight = torch.randn(7, 24).bfloat16()
+
+    def fast(x, more):
+        return kernels.FrozenMatmul.apply(x, weight.to).add_(more)
+
+    def plain(x, more):
+        return F.linear(x, weight.double()) + more
+
+    assert_twins(fast, plain, (rows, 24), (rows, 7), **TYPES[1])

@@ -61,6 +61,19 @@ def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_pa
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-6)
 
 
+@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "falcon-rw", "opt", "llama"]))
+def test_a_long_shared_prefix_leaves_gradients_alone(model, tmp_path, variant):
+    tiny.peft_adapter(tmp_path, model(variant))
+    ours = tiny.ours(adapter=tmp_path)
+    prefix = tiny.random_ids(140)
+    examples = []
+    for ids, trained in tiny.random_examples(random.Random(0), 3):
+        examples.append(Example(prefix + ids, [False] * 130 + [True] * 10 + trained))
+    assert make_batch(examples).rows.mostly_shared
+    expected = gradients(ours, examples, 1)
+    torch.testing.assert_close(gradients(ours, examples, 10**6), expected, atol=1e-5, rtol=1e-4)
+
+
 def test_checkpointing_replays_dropout(model, tmp_path):
     tiny.peft_adapter(tmp_path, model())
     ours, found = tiny.ours(adapter=tmp_path, dropout=0.5), []
