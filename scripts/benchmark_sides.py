@@ -60,7 +60,7 @@ def prepare(job: Json, folder: Path) -> Json:
     flops = count_flops(base, batches[1:], plan, job["objective"] == "dpo")
     side = 8192 if plan["device"].startswith("cuda") else 2048
     x = torch.randn(side, side, dtype=DTYPES[plan["dtype"]], device=plan["device"])
-    rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(10))
+    rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(40))
     facts = {key: plan[key] for key in ("device", "dtype", "quant")}
     return facts | {"base": base, "batches": batches, "flops": flops, "matmul_rate": rate}
 

@@ -62,8 +62,6 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     flags = {"device": re.search(r"# Hardware: (\S+)", recipe.read_text())[1], "dtype": None}
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
-    on_cpu = "tiled" if plan["dtype"] == "bf16" else "flash"
-    assert plan["fits"] and plan["attention"] == (
-        on_cpu if flags["device"] == "cpu" else "efficient"
-    )
+    assert plan["fits"]
+    assert plan["attention"] == ("tiled" if flags["device"] == "cpu" else "efficient")
     assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))

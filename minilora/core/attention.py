@@ -9,8 +9,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .kernels import on_device
-from .tiled_attention import attend_in_tiles, takes_own_kernel
-from .tiles import Call, mostly_shared
 
 # Each list ends in MATH, which takes any call, so "No available kernel" cannot happen.
 BACKENDS = {
@@ -96,13 +94,12 @@ class Rows:
 
     To attend, we lay the rows out again, padded on the right in a few blocks of like length.
     The padding comes after every real token, so causal attention ignores it with no mask.
-    That repeats the queries of a shared prefix, so attend() takes tiles where they are faster.
+    That repeats the queries of a shared prefix. TiledRows is the fast form, which does not.
     """
 
     def __init__(self, paths: list[list[int]], device: torch.device | str) -> None:
         self.paths = paths
         self.longest = max(len(path) for path in paths)
-        self.mostly_shared = mostly_shared(paths)
         self.shapes: list[tuple[int, int]] = []  # the rows and the length of each block
         padded: list[int] = []  # the slot at each place of the layout
         slot_count = 1 + max(max(path) for path in paths)
@@ -122,17 +119,9 @@ class Rows:
         self.places = on_device(places, device)
         self.positions = on_device(positions, device)
         self.masks: dict[tuple, Tensor] = {}  # Layers with the same pattern share their masks.
-        self.calls: dict[tuple, list[Call]] = {}  # So they do their tiles.
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        if self.mostly_shared or takes_own_kernel(self, pattern, q):
-            return attend_in_tiles(self, pattern, q, k, v)
-        return self.attend_in_blocks(pattern, q, k, v)
-
-    def attend_in_blocks(
-        self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         outputs = []
         for block in zip(self.lay_out(q), self.lay_out(k), self.lay_out(v), strict=True):

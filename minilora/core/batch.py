@@ -19,6 +19,7 @@ from torch import Tensor
 from ..errors import InputError
 from .attention import Rows
 from .kernels import on_device
+from .tiled_attention import TiledRows
 
 
 class Example(NamedTuple):
@@ -86,7 +87,7 @@ def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") 
                 targets.append(example.ids[position + 1])
     return Batch(
         ids=on_device(ids, device),
-        rows=Rows(paths, device),
+        rows=TiledRows(paths, device),
         slots=on_device(slots, device),
         targets=on_device(targets, device),
         counts=[sum(example.trained) for example in examples],

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .attention import AttentionPattern, Rows, attention
+from .attention import AttentionPattern, attention
 from .kernels import on_device
-from .tiled_attention import attend_in_tiles
+from .tiled_attention import TiledRows
 
 
 class Prefix(NamedTuple):
@@ -26,8 +26,8 @@ class Cache:
     `prompts` and `capacity` count the prefix too, but the first pass is given only what follows it.
     """
 
-    def __init__(self, prompts: Rows, capacity: int, prefix: Prefix = NO_PREFIX) -> None:
-        self.prompts: Rows | None = prompts  # None once they have been read
+    def __init__(self, prompts: TiledRows, capacity: int, prefix: Prefix = NO_PREFIX) -> None:
+        self.prompts: TiledRows | None = prompts  # None once they have been read
         self.prefix = prefix
         self.capacity = capacity - prefix.length
         self.positions = prompts.positions[prefix.length :]
@@ -64,7 +64,7 @@ class Cache:
             if not self.prefix.length:
                 return self.prompts.attend(pattern, layer, q, k, v)
             k, v = torch.cat([self.prefix.layers[layer][:, 0].transpose(1, 2), kv], dim=1)
-            return attend_in_tiles(self.prompts, pattern, q, k, v)
+            return self.prompts.attend_in_tiles(pattern, q, k, v)
 
         # From here on there is one token for each row, which goes in at that row's position.
         stored = self.layers[layer]

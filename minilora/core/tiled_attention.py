@@ -1,45 +1,61 @@
 """Attention a tile at a time, by torch's kernels or by our own. A first reading can skip it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .tiles import Call, cut_tiles, gather
-
-if TYPE_CHECKING:
-    from .attention import AttentionPattern, Rows
+from .attention import AttentionPattern, Rows
+from .tiles import Call, cut_tiles, gather, mostly_shared
 
 FEW_KEYS = 256  # A tile with no more keys has small weights, which are worth keeping for backward.
+LONGEST_IN_FP32 = 1024  # Past this, a tile's scores outgrow the cache, and torch's kernel wins.
 
 
-def takes_own_kernel(rows: "Rows", pattern: "AttentionPattern", q: Tensor) -> bool:
-    suits = q.is_cpu and q.dtype == torch.bfloat16 and not pattern.needs_mask(rows.longest)
-    return pattern.kernel == "tiled" and suits
+def suits_own_kernel(pattern: AttentionPattern, dtype: torch.dtype, longest: int) -> bool:
+    if pattern.kernel != "tiled" or pattern.needs_mask(longest):
+        return False
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and longest <= LONGEST_IN_FP32)
 
 
-def attend_in_tiles(
-    rows: "Rows", pattern: "AttentionPattern", q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    """The same as rows.attend_in_blocks(). If q is shorter than k, only the last slots ask."""
-    own_kernel = takes_own_kernel(rows, pattern, q)
-    entry = (pattern, q.dtype, len(q))
-    if entry not in rows.calls:
-        rows.calls[entry] = plan_calls(rows, pattern, own_kernel, len(k) - len(q), q.dtype)
-    if own_kernel:
-        return TiledAttention.apply(q, k, v, rows.calls[entry]).flatten(1)
-    outputs = []
-    for queries, keys, mask in rows.calls[entry]:
-        tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
-        tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
-        tile_v = gather(v.transpose(0, 1), keys)[None]
-        out = rows.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
-        outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
-    return torch.cat(outputs)
+class TiledRows(Rows):
+    """The same as Rows, with tiles wherever they are faster than whole rows."""
+
+    def __init__(self, paths: list[list[int]], device: torch.device | str) -> None:
+        super().__init__(paths, device)
+        self.mostly_shared = mostly_shared(paths)
+        self.calls: dict[tuple, list[Call]] = {}  # Layers with the same pattern share their tiles.
+
+    def attend(
+        self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        if self.mostly_shared or self.takes_own_kernel(pattern, q):
+            return self.attend_in_tiles(pattern, q, k, v)
+        return super().attend(pattern, layer, q, k, v)
+
+    def takes_own_kernel(self, pattern: AttentionPattern, q: Tensor) -> bool:
+        return q.is_cpu and suits_own_kernel(pattern, q.dtype, self.longest)
+
+    def attend_in_tiles(self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """If q is shorter than k, only the last slots ask."""
+        own_kernel = self.takes_own_kernel(pattern, q)
+        entry = (pattern, q.dtype, len(q))
+        if entry not in self.calls:
+            self.calls[entry] = plan_calls(self, pattern, own_kernel, len(k) - len(q), q.dtype)
+        if own_kernel:
+            return TiledAttention.apply(q, k, v, self.calls[entry]).flatten(1)
+        outputs = []
+        for queries, keys, mask in self.calls[entry]:
+            tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
+            tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
+            tile_v = gather(v.transpose(0, 1), keys)[None]
+            out = self.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
+            outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
+        return torch.cat(outputs)
 
 
 def plan_calls(
-    rows: "Rows", pattern: "AttentionPattern", own_kernel: bool, start: int, dtype: torch.dtype
+    rows: Rows, pattern: AttentionPattern, own_kernel: bool, start: int, dtype: torch.dtype
 ) -> list[Call]:
     calls = []
     for tile in cut_tiles(rows.paths, own_kernel, start):
@@ -61,8 +77,8 @@ class TiledAttention(torch.autograd.Function):
     """Our own kernel, on q [slots, heads, d], and k and v [slots, kv_heads, d].
 
     It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores
-    exist at a time, and backward computes them again. For bf16 on a CPU it takes about half the
-    time of torch's kernel.
+    exist at a time, and backward computes them again. On a CPU it takes about half the time
+    of torch's kernel in bf16, and three quarters in fp32.
     """
 
     @staticmethod

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from minilora.core.adapt import lora_layers
-from minilora.core.attention import Rows
 from minilora.core.batch import common_length, share_prefixes
 from minilora.core.cache import NO_PREFIX, Cache, Prefix
 from minilora.core.kernels import on_device
 from minilora.core.lora import LoRALinear
 from minilora.core.quant import FourBitLinear
+from minilora.core.tiled_attention import TiledRows
 from minilora.errors import InputError, RunFailed
 from minilora.models.decoder import Decoder, evaluating
 
@@ -81,7 +81,7 @@ def read_prefix(model: Decoder, prompts: list[list[int]]) -> Prefix:
     if length < max(SHORTEST_PREFIX, len(longest) // 3):
         return NO_PREFIX
     check_prompt(longest, model.sizes.positions)
-    cache = Cache(Rows([list(range(length))], model.device), capacity=length)
+    cache = Cache(TiledRows([list(range(length))], model.device), capacity=length)
     model(on_device(longest[:length], model.device), cache)
     return Prefix(length, cache.layers)
 
@@ -104,7 +104,7 @@ def new_tokens(
         check_prompt(prompt, model.sizes.positions)
         limits.append(min(len(prompt) + sampling.max_new_tokens, model.sizes.positions))
     ids, paths = share_prefixes(prompts)
-    cache = Cache(Rows(paths, model.device), max(limits), prefix)
+    cache = Cache(TiledRows(paths, model.device), max(limits), prefix)
     last_slots = [path[-1] - prefix.length for path in paths]
     unread = on_device(ids[prefix.length :], model.device)
     hidden = model(unread, cache)[last_slots]  # [rows, width]

@@ -2,6 +2,7 @@
 
 import torch
 
+from minilora.core.tiled_attention import LONGEST_IN_FP32
 from minilora.errors import InputError
 from minilora.system.device import Device
 
@@ -16,8 +17,8 @@ def obstacle(
     if kernel == "math":
         return None
     if kernel == "tiled":
-        if device.kind != "cpu" or dtype != torch.bfloat16:
-            return "is only for bf16 on a cpu"
+        if device.kind != "cpu" or dtype == torch.float16:
+            return "is only for bf16 and fp32 on a cpu"
         return NO_MASK if masked else None
     if kernel == "flash" and device.kind == "cpu":
         return None
@@ -68,6 +69,8 @@ def choose_kernel(
             f"Use --attention {' or '.join(['auto', *usable])}."
         )
     best = usable[0]
+    if best == "tiled" and dtype == torch.float32:
+        return best, f"minilora's own kernel; in fp32, rows past {LONGEST_IN_FP32:,} take flash"
     if best == "tiled":
         return best, "minilora's own kernel, the fastest for bf16 on a cpu"
     if best == "flash" and device.kind == "cuda":

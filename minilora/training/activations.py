@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from minilora.core.attention import QUERY_CHUNK, AttentionPattern
-from minilora.core.tiled_attention import FEW_KEYS
+from minilora.core.tiled_attention import FEW_KEYS, suits_own_kernel
 from minilora.core.tiles import cut_tiles, mostly_shared
 from minilora.models.decoder import Decoder, Sizes
 from minilora.models.rope import angles
@@ -77,14 +77,15 @@ def saved_bytes(model: Decoder, layer: nn.Module, slots: int, precision: Precisi
 
 
 def kept_by_attention(
-    paths: list[list[int]], sizes: Sizes, pattern: AttentionPattern, itemsize: int
+    paths: list[list[int]], sizes: Sizes, pattern: AttentionPattern, dtype: torch.dtype
 ) -> tuple[float, float]:
     """The bytes that Rows.attend() keeps in each layer, and those of the masks that all share."""
     slots = 1 + max(path[-1] for path in paths)
     longest = max(len(path) for path in paths)
     masked = pattern.needs_mask(longest)
+    itemsize = dtype.itemsize
     of_a_head = itemsize * sizes.head_dim
-    if pattern.kernel == "tiled" and not masked:
+    if suits_own_kernel(pattern, dtype, longest):
         own_tiles = cut_tiles(paths, own_kernel=True)
         weights = sum(tile.scores for tile in own_tiles if len(tile.keys) <= FEW_KEYS)
         qkv = slots * (sizes.heads + 2 * sizes.kv_heads) * of_a_head

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from minilora.core.adapt import linear_paths, lora_layers, trainable
@@ -56,15 +57,19 @@ class Footprint:
     pattern: AttentionPattern
     vocab: int
     device_kind: str
-    itemsize: int  # of the compute dtype
+    dtype: torch.dtype  # the one that is computed in
     generation: Generation | None = None
     whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
     rebuilt: float = 0  # the holes that rebuilding weights in fp32 leaves in a heap
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
     def pass_memory(self, examples: list[Example]) -> PassMemory:
         ids, paths = share_prefixes([input_ids(example) for example in examples])
         slots = len(ids)
-        attention, masks = kept_by_attention(paths, self.sizes, self.pattern, self.itemsize)
+        attention, masks = kept_by_attention(paths, self.sizes, self.pattern, self.dtype)
         by_layer = [slots * kept.per_slot + kept.per_pass + attention for kept in self.layers]
         layer_at_work = max(by_layer)
         by_layer[: self.first_trained_layer] = [0] * self.first_trained_layer
@@ -141,7 +146,7 @@ def measure(
         pattern=model.pattern,
         vocab=model.vocab,
         device_kind=device_kind,
-        itemsize=compute,
+        dtype=precision.compute,
         whole_logits=not is_frozen_linear(head),
         rebuilt=rebuilt,
     )

@@ -1,6 +1,5 @@
 """The fastest way to split a step that fits the memory."""
 
-import heapq
 import math
 from dataclasses import dataclass
 from itertools import chain
@@ -12,7 +11,7 @@ from minilora.training.passes import BEST_PASS, largest_useful_pass, slots_in, s
 from minilora.training.schedule import Hyperparameters, step_indices
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
-KERNEL_CACHE = 0.08 * GIB  # the code that oneDNN keeps, once passes come in many shapes
+KERNEL_CACHE = 0.12 * GIB  # the code that oneDNN keeps, once passes come in many shapes
 SMALLEST_PASS = 64
 MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
 # What a pass costs in itself, counted in slots. On a CPU, passes of 512 are 13% slower than 1,024.
@@ -42,11 +41,14 @@ class Plan:
 
 
 def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Group]]:
-    """Among the first three epochs, the few steps with the most tokens, and the longest group's."""
+    """The steps of the first three epochs that may have the largest pass."""
     lengths = examples.group_lengths()
     count = min(hyper.steps, 3 * math.ceil(len(lengths) / hyper.batch_size))
     steps = [step_indices(hyper, len(lengths), step) for step in range(1, count + 1)]
-    chosen = heapq.nlargest(8, steps, key=lambda step: sum(lengths[index] for index in step))
+    steps.sort(key=lambda step: sum(lengths[index] for index in step), reverse=True)
+    # A lighter step may fill one pass where a heavy one is split in two, so some of those count.
+    lighter = steps[4:]
+    chosen = steps[:4] + lighter[:: 1 + len(lighter) // 12]
     chosen.append(max(steps, key=lambda step: max(lengths[index] for index in step)))
     return [[examples.group(index) for index in step] for step in chosen]
 
@@ -97,9 +99,8 @@ def choose_plan(
             if plan.fits:
                 break
         plans.append(plan)
-        costs.append(
-            work * (1 + COST_OF_RECOMPUTING * plan.checkpointing) if plan.fits else math.inf
-        )
+        cost = work * (1 + COST_OF_RECOMPUTING * plan.checkpointing)
+        costs.append(cost if plan.fits else math.inf)
     if min(costs) == math.inf:
         return min(plans, key=lambda plan: plan.peak)
     return plans[costs.index(min(costs))]
@@ -121,7 +122,8 @@ def plan_with(
         rows = answers_at_once(footprint, limit / MARGIN - sum(footprint.fixed.values()))
         uses["generation"] = max(0, footprint.generation_bytes(rows) - activations)
     if footprint.device_kind == "cpu":
-        if len({one.layer_input for one in passes}) > 4:
+        shapes = {one.layer_input for one in passes}
+        if len(shapes) > 4:
             uses["overhead"] += KERNEL_CACHE
         holes = heap_holes(activations) + footprint.rebuilt
         # The holes vary from run to run, so keeping freed memory needs room to spare.

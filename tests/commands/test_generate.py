@@ -7,8 +7,8 @@ import torch
 
 import minilora
 from minilora.commands.generate import text_pieces
-from minilora.core.attention import Rows
 from minilora.core.cache import Cache
+from minilora.core.tiled_attention import TiledRows
 from minilora.data.tokenizer import load_tokenizer
 from minilora.models.sampling import pick
 from minilora.system.hub import Repo
@@ -31,7 +31,7 @@ def greedy(folder, prompt, count):
 @torch.no_grad()
 def test_cached_logits_match_transformers_past_the_window(model, variant):
     ours, ids = tiny.ours(model(variant)), tiny.random_ids(40)
-    cache = Cache(Rows([list(range(11))], "cpu"), 40)
+    cache = Cache(TiledRows([list(range(11))], "cpu"), 40)
     hidden = [ours(torch.tensor(ids[:11]), cache)]
     for token in ids[11:]:
         cache.advance([0])

@@ -7,6 +7,7 @@ from minilora.core import attention, tiled_attention, tiles
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import share_prefixes
 from minilora.core.cache import Cache, Prefix
+from minilora.core.tiled_attention import TiledRows
 
 LENGTH = 23
 PATTERNS = [
@@ -64,14 +65,14 @@ def test_tiles_give_each_row_what_it_gets_alone_and_each_slot_asks_once(monkeypa
     ids, paths = random_tree(rng)
     torch.manual_seed(seed)
     qkv = [torch.randn(len(ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    rows = Rows(paths, "cpu")
-    found = tiled_attention.attend_in_tiles(rows, pattern, *qkv)
+    rows = TiledRows(paths, "cpu")
+    found = rows.attend_in_tiles(pattern, *qkv)
     for path in paths:
         torch.testing.assert_close(
             found[path], by_definition(pattern, *(x[path].detach() for x in qkv))
         )
     upstream = torch.randn_like(found)
-    expected = torch.autograd.grad(rows.attend_in_blocks(pattern, *qkv), qkv, upstream)
+    expected = torch.autograd.grad(Rows(paths, "cpu").attend(pattern, 0, *qkv), qkv, upstream)
     torch.testing.assert_close(torch.autograd.grad(found, qkv, upstream), expected)
     for own_kernel in (True, False):
         cut = tiles.cut_tiles(paths, own_kernel)
@@ -86,8 +87,19 @@ def test_a_long_prefix_is_not_kept_for_every_row(kernel, dtype):
     qkv = [torch.randn(len(ids), 2, 512, dtype=dtype, requires_grad=True) for _ in range(3)]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        Rows(paths, "cpu").attend(AttentionPattern(512, kernel=kernel), 0, *qkv)
+        TiledRows(paths, "cpu").attend(AttentionPattern(512, kernel=kernel), 0, *qkv)
     assert sum(tensor.nbytes for tensor in saved) < 7 * qkv[0].nbytes  # Whole rows would take 98.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "own_kernel"),
+    [(torch.float32, 1024, True), (torch.float32, 1025, False), (torch.bfloat16, 1025, True)],
+)
+def test_long_rows_in_fp32_go_to_torchs_kernel(dtype, length, own_kernel):
+    qkv = [torch.randn(length, 1, 8, dtype=dtype) for _ in range(3)]
+    rows = TiledRows([list(range(length))], "cpu")
+    rows.attend(AttentionPattern(8, kernel="tiled"), 0, *qkv)
+    assert bool(rows.calls) == own_kernel
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -95,9 +107,9 @@ def test_a_cache_reads_and_stores_a_prefix_once(pattern):
     ids, paths = share_prefixes([[0] * 9 + own for own in ([1, 1], [2], [1, 2, 3, 3])])
     torch.manual_seed(0)
     qkv = [torch.randn(len(ids) + 2, heads, 8) for heads in (4, 2, 2)]
-    first = Cache(Rows([list(range(9))], "cpu"), 9)
+    first = Cache(TiledRows([list(range(9))], "cpu"), 9)
     first.attend(pattern, 0, *(x[:9] for x in qkv))
-    cache = Cache(Rows(paths, "cpu"), 14, Prefix(9, first.layers))
+    cache = Cache(TiledRows(paths, "cpu"), 14, Prefix(9, first.layers))
     read = cache.attend(pattern, 0, *(x[9:-2] for x in qkv))
     cache.advance([1, 2])
     found = torch.cat([read, cache.attend(pattern, 0, *(x[-2:] for x in qkv))])
@@ -109,7 +121,7 @@ def test_a_cache_reads_and_stores_a_prefix_once(pattern):
 
 def test_each_pattern_gets_its_own_mask_in_generation():
     qkv = random_qkv()
-    cache = Cache(Rows([list(range(LENGTH - 1))], "cpu"), LENGTH)
+    cache = Cache(TiledRows([list(range(LENGTH - 1))], "cpu"), LENGTH)
     for layer, pattern in enumerate(PATTERNS):
         cache.attend(pattern, layer, *(x[:-1] for x in qkv))
     cache.advance([0])
@@ -124,7 +136,8 @@ def test_each_pattern_gets_its_own_mask_in_generation():
         ({"dtype": "bf16"}, "tiled"),
         ({"dtype": "bf16", "attention": "flash"}, "flash"),
         ({"dtype": "bf16", "attention": "math"}, "math"),
-        ({"dtype": "fp32"}, "flash"),
+        ({"dtype": "fp32"}, "tiled"),
+        ({"dtype": "fp32", "attention": "flash"}, "flash"),
     ],
 )
 def test_the_kernel_that_is_announced_is_the_one_that_runs(train, monkeypatch, flags, kernel):

@@ -39,7 +39,7 @@ def test_tiled_attention(how, heads, kv_heads, shared, lengths):
     rows = Rows(paths, "cpu")
 
     def plain(q, k, v):
-        return rows.attend_in_blocks(pattern, q, k, v).double()
+        return rows.attend(pattern, 0, q, k, v).double()
 
     def fast(q, k, v):
         return TiledAttention.apply(q, k, v, plan_calls(rows, pattern, True, 0, q.dtype)).flatten(1)

@@ -17,8 +17,8 @@ TABLE = [
         (card(c), "bf16 False flash efficient efficient flash")
         for c in ((8, 0), (8, 6), (9, 0), (12, 0))
     ),
-    (Device("cpu"), "fp32 False flash flash flash tiled"),
-    (Device("cpu", native_bf16=True), "bf16 False tiled flash flash tiled"),
+    (Device("cpu"), "fp32 False tiled flash tiled tiled"),
+    (Device("cpu", native_bf16=True), "bf16 False tiled flash tiled tiled"),
     (Device("mps"), "fp32 False math math math math"),
 ]
 

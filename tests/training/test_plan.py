@@ -78,6 +78,18 @@ def test_a_resumed_run_recomputes_the_layers_that_it_did(train, at_step, monkeyp
     assert "checkpointing 1 of 2 layers (as before the resume)" in train.last.err
 
 
+def test_a_step_that_just_fills_a_pass_counts_though_others_are_heavier(plan, tmp_path):
+    def activations(lengths):
+        rows = [
+            {"prompt": "ab"[n], "completion": "y" * length} for length in lengths for n in range(2)
+        ]
+        tiny.write_rows(tmp_path / "long.jsonl", rows)
+        flags = {"batch_size": 2, "no_shuffle": True, "eval_fraction": 0, "micro_tokens": 1024}
+        return plan(device="h100", **flags).json[0]["activations_gib"]
+
+    assert activations([600] * 10 + [450] * 10) == activations([450])
+
+
 def test_a_long_system_prompt_gets_one_larger_pass(plan, tmp_path):
     rows = [{"prompt": "x" * 900 + str(n), "completion": "y" * 40} for n in range(16)]
     tiny.write_rows(tmp_path / "long.jsonl", rows)
