@@ -1,4 +1,4 @@
-"""Products of a few rows with a quantised weight, for generation in bf16 on a CPU.
+"""Products of a few rows with a quantised weight, for generation on a CPU.
 
 With one token for each answer, rebuilding W would take longer than using it. These kernels read
 the codes as they are, and equal x @ layer.dense().T up to rounding. A first reading can skip them.
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from .int8 import integer_product, multiplies_int8, round_rows
+from .kernels import matmul
 
+CACHED_WEIGHTS = 2**19  # how many weights stay in the cache between their cast and their product
 WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
 MOST_ROWS = 256  # With more rows of x than this, it is slower than rebuilding W.
 
@@ -19,16 +21,25 @@ def is_inference(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.bfloat16 and x.ndim == 2 and not torch.is_grad_enabled()
 
 
-def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor | None:
-    """x @ (codes * step[:, None]).T, or None where rebuilding W is faster."""
-    if not is_inference(x) or x.shape[1] % 64 or not 0 < len(x) <= 64:
-        return None
+def are_few(x: Tensor) -> bool:
+    return x.is_cpu and x.ndim == 2 and 0 < len(x) <= 64 and not torch.is_grad_enabled()
+
+
+def product_in_blocks(x: Tensor, codes: Tensor) -> Tensor:
+    """x @ codes.T. Casting a block at a time saves writing all of W to memory and reading it."""
+    blocks = codes.split(max(1, CACHED_WEIGHTS // x.shape[1]))
+    return torch.cat([matmul(x, block.to(x.dtype)) for block in blocks], dim=1)
+
+
+def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
+    """x @ (codes * step[:, None]).T."""
+    has_kernels = x.dtype == torch.bfloat16 and x.shape[1] % 64 == 0
     # torch's kernel for the fewest rows makes aligned reads, which a fresh copy of x allows.
-    if len(x) <= 6 and codes.is_contiguous() and codes.data_ptr() % 16 == 0:
+    if has_kernels and len(x) <= 6 and codes.is_contiguous() and codes.data_ptr() % 16 == 0:
         fresh = x.clone(memory_format=torch.contiguous_format)
         return torch._weight_int8pack_mm(fresh, codes, step.to(x.dtype))
-    if not multiplies_int8(x.device):
-        return None
+    if not has_kernels or not multiplies_int8(x.device):
+        return product_in_blocks(x, codes).mul_(step.to(x.dtype))
     # Two int8 digits hold 15 bits of each row's largest value, where bf16 has 8.
     x = x.float()
     high, high_step = round_rows(x)

@@ -66,8 +66,9 @@ class Int8Linear(QuantLinear):
             return super().forward(x)
         # A row's step can wait until after the product, which saves most of the rebuilding.
         step = self.stored("absmax") / 127  # [out_features]
-        y = few_rows.int8_product(x, self.packed, step)
-        if y is None:
+        if few_rows.are_few(x):
+            y = few_rows.int8_product(x, self.packed, step)
+        else:
             y = frozen_linear(x, self.packed.to, None) * step.to(x.dtype)
         return add_bias(y, self.bias)
 
@@ -120,7 +121,10 @@ class RotatedMatmul(torch.autograd.Function):
 def times_codes(x: Tensor, codes: Tensor) -> Tensor:
     if takes_int8(x, codes):
         return int8_matmul(x, codes)
-    return matmul(x, codes.to(x.dtype).T)  # Here x is not rounded, since that would gain nothing.
+    # From here on x is not rounded, since that would gain nothing.
+    if few_rows.are_few(x):
+        return few_rows.product_in_blocks(x, codes.T)
+    return matmul(x, codes.to(x.dtype).T)
 
 
 class FourBitLinear(QuantLinear):

@@ -9,6 +9,7 @@ from minilora.core.adapt import linear_paths, lora_layers, trainable
 from minilora.core.attention import AttentionPattern
 from minilora.core.batch import Example, input_ids, share_prefixes
 from minilora.core.frozen_head import BLOCKS
+from minilora.core.int8 import cpu_has_int8
 from minilora.core.lora import LoRALinear
 from minilora.core.loss import chunk_size, is_frozen_linear
 from minilora.core.quant import BITS
@@ -21,6 +22,7 @@ from minilora.training.optim import state_bytes
 
 # The code and buffers that the first step brings in. On a GPU the context is there already.
 LIBRARIES = {"cpu": 0.07 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
+HOLES_OF_INT8 = 0.15 * GIB  # A whole run with integer products peaked this much above its plan.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Footprint:
     dtype: torch.dtype  # the one that is computed in
     generation: Generation | None = None
     whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
-    rebuilt: float = 0  # the holes that rebuilding weights in fp32 leaves in a heap
+    extra_holes: float = 0  # what rebuilt weights and integer products leave unused in a heap
 
     @property
     def itemsize(self) -> int:
@@ -123,11 +125,13 @@ def measure(
     scratch = 0.0
     if quant != "none":
         scratch += 2 * compute * largest  # one linear, dequantised
-    rebuilt = 0
+    extra_holes = 0.0
+    if quant == "w8a8" and device_kind == "cpu" and cpu_has_int8():
+        extra_holes += HOLES_OF_INT8
     if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
         scratch += 2 * 4 * largest  # one linear and its merged weight, in fp32
         if quant != "none":
-            rebuilt = 3 * 4 * largest * len(model.layers)
+            extra_holes += 3 * 4 * largest * len(model.layers)
     head = model.lm_head
     if compute != master:  # Forward casts a head that trains. The layers' casts are measured.
         scratch += compute * sum(param.numel() for param in trainable(head).values())
@@ -148,7 +152,7 @@ def measure(
         device_kind=device_kind,
         dtype=precision.compute,
         whole_logits=not is_frozen_linear(head),
-        rebuilt=rebuilt,
+        extra_holes=extra_holes,
     )
 
 

@@ -125,7 +125,7 @@ def plan_with(
         shapes = {one.layer_input for one in passes}
         if len(shapes) > 4:
             uses["overhead"] += KERNEL_CACHE
-        holes = heap_holes(activations) + footprint.rebuilt
+        holes = heap_holes(activations) + footprint.extra_holes
         # The holes vary from run to run, so keeping freed memory needs room to spare.
         if 2 * (sum(uses.values()) + holes) < limit:
             uses["heap"] = holes

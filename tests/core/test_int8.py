@@ -104,6 +104,20 @@ def test_int8_for_a_few_rows_is_as_exact_as_bf16(products, rows, shape):
     assert error(layer(x), x.double() @ layer.dense().double().T) < 0.004
 
 
+@pytest.mark.parametrize("kind", ["int8", "w8a8"])
+@pytest.mark.parametrize("rows", [1, 5, 65])
+def test_blocks_of_codes_give_the_whole_product_in_fp32(monkeypatch, kind, rows):
+    monkeypatch.setattr(int8, "multiplies_int8", lambda _: False)
+    monkeypatch.setattr(few_rows, "CACHED_WEIGHTS", 500)
+    layer = quantize(torch.randn(37, 80), kind)
+    x = torch.randn(rows, 80, requires_grad=True)
+    upstream = torch.randn(rows, 37)
+    layer(x).backward(upstream)
+    assert error(x.grad, upstream.double() @ layer.dense().double()) < 1e-5
+    with torch.no_grad():
+        assert error(layer(x), x.double() @ layer.dense().double().T) < 1e-5
+
+
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("shape", [(32, 64), (96, 192), (40, 64), (32, 80)])
 @torch.no_grad()
