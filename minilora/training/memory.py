@@ -62,7 +62,8 @@ class Footprint:
     dtype: torch.dtype  # the one that is computed in
     generation: Generation | None = None
     whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
-    extra_holes: float = 0  # what rebuilt weights and integer products leave unused in a heap
+    four_bit: bool = False
+    extra_holes: float = 0  # what merged weights and integer products leave unused in a heap
 
     @property
     def itemsize(self) -> int:
@@ -152,6 +153,7 @@ def measure(
         device_kind=device_kind,
         dtype=precision.compute,
         whole_logits=not is_frozen_linear(head),
+        four_bit=quant in ("nf4", "fp4"),
         extra_holes=extra_holes,
     )
 

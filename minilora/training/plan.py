@@ -106,9 +106,11 @@ def choose_plan(
     return plans[costs.index(min(costs))]
 
 
-def heap_holes(activations: float) -> float:
+def heap_holes(footprint: Footprint, activations: float) -> float:
     """What a heap that keeps freed memory cannot reuse. It is a fit to measured peaks."""
-    return 0.32 * math.sqrt(activations * GIB)
+    # Each rebuilt 4-bit weight leaves a gap between the activations, which they only partly fill.
+    factor = 0.45 if footprint.four_bit else 0.32
+    return factor * math.sqrt(activations * GIB) + footprint.extra_holes
 
 
 def plan_with(
@@ -125,8 +127,10 @@ def plan_with(
         shapes = {one.layer_input for one in passes}
         if len(shapes) > 4:
             uses["overhead"] += KERNEL_CACHE
-        holes = heap_holes(activations) + footprint.extra_holes
+        holes = heap_holes(footprint, activations)
         # The holes vary from run to run, so keeping freed memory needs room to spare.
-        if 2 * (sum(uses.values()) + holes) < limit:
+        has_room = 2 * (sum(uses.values()) + holes) < limit
+        # With checkpointing, the holes would take back much of what it saves.
+        if has_room and not recomputed:
             uses["heap"] = holes
     return Plan(size, recomputed / len(footprint.layers), uses, limit, rows)

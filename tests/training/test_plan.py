@@ -56,6 +56,11 @@ def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
     assert "checkpointing 16 of 32 layers" in result.err
 
 
+def test_a_run_that_recomputes_hands_freed_memory_back(plan):
+    off, on = (plan(checkpointing=mode, max_memory=400).json[0] for mode in ("off", "on"))
+    assert off["heap_gib"] > 0 and "heap_gib" not in on
+
+
 @pytest.mark.parametrize(("share", "again"), [(False, []), (0.5, [1, 0]), (True, [3, 2, 1, 0])])
 def test_a_share_of_checkpointing_runs_only_the_first_layers_again(tmp_path, share, again):
     model = tiny.ours(tiny.write_model(tmp_path / "m", num_hidden_layers=4))
@@ -224,7 +229,9 @@ def test_a_real_run_is_refused_before_it_looks_for_weights(plan):
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("flags", ["--dtype fp32", "--quant nf4", "--dtype fp32 --max-memory 1.7"])
+@pytest.mark.parametrize(
+    "flags", ["--dtype fp32", "--quant nf4", "--checkpointing on", "--dtype fp32 --max-memory 1.7"]
+)
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(smollm2, tmp_path, flags):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(1500))))
     command = f"-m minilora train --model {smollm2} --data text.txt --device cpu --steps 3 {flags}"
