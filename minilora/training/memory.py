@@ -23,6 +23,9 @@ from minilora.training.optim import state_bytes
 # The code and buffers that the first step brings in. On a GPU the context is there already.
 LIBRARIES = {"cpu": 0.07 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
 HOLES_OF_INT8 = 0.15 * GIB  # A whole run with integer products peaked this much above its plan.
+# glibc can seldom put a rebuilt weight where the last one was, so each layer leaves holes in a heap
+# that keeps freed memory. These are fits to measured peaks, in units of the largest weight.
+HOLES_PER_LAYER = {"nf4": 2, "fp4": 2, "int8": 1, "w8a8": 1}
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,7 @@ class Footprint:
     dtype: torch.dtype  # the one that is computed in
     generation: Generation | None = None
     whole_logits: bool = False  # whether the loss sees a chunk's logits for the whole vocabulary
-    four_bit: bool = False
-    extra_holes: float = 0  # what merged weights and integer products leave unused in a heap
+    extra_holes: float = 0  # what rebuilt weights and integer products leave unused in a heap
 
     @property
     def itemsize(self) -> int:
@@ -126,13 +128,13 @@ def measure(
     scratch = 0.0
     if quant != "none":
         scratch += 2 * compute * largest  # one linear, dequantised
-    extra_holes = 0.0
+    extra_holes: float = HOLES_PER_LAYER.get(quant, 0) * compute * largest * len(model.layers)
     if quant == "w8a8" and device_kind == "cpu" and cpu_has_int8():
-        extra_holes += HOLES_OF_INT8
+        extra_holes = HOLES_OF_INT8  # No weight is rebuilt.
     if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
         scratch += 2 * 4 * largest  # one linear and its merged weight, in fp32
         if quant != "none":
-            extra_holes += 3 * 4 * largest * len(model.layers)
+            extra_holes = 3 * 4 * largest * len(model.layers)
     head = model.lm_head
     if compute != master:  # Forward casts a head that trains. The layers' casts are measured.
         scratch += compute * sum(param.numel() for param in trainable(head).values())
@@ -153,7 +155,6 @@ def measure(
         device_kind=device_kind,
         dtype=precision.compute,
         whole_logits=not is_frozen_linear(head),
-        four_bit=quant in ("nf4", "fp4"),
         extra_holes=extra_holes,
     )
 

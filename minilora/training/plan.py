@@ -108,9 +108,7 @@ def choose_plan(
 
 def heap_holes(footprint: Footprint, activations: float) -> float:
     """What a heap that keeps freed memory cannot reuse. It is a fit to measured peaks."""
-    # Each rebuilt 4-bit weight leaves a gap between the activations, which they only partly fill.
-    factor = 0.45 if footprint.four_bit else 0.32
-    return factor * math.sqrt(activations * GIB) + footprint.extra_holes
+    return 0.32 * math.sqrt(activations * GIB) + footprint.extra_holes
 
 
 def plan_with(

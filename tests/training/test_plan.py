@@ -56,6 +56,13 @@ def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
     assert "checkpointing 16 of 32 layers" in result.err
 
 
+def test_the_heap_is_planned_with_holes_for_rebuilt_weights(plan):
+    dense, nf4 = (plan(quant=kind, max_memory=400).json[0] for kind in ("none", "nf4"))
+    # Each of the 32 layers leaves about two 11008 x 4096 weights' worth.
+    holes = 2 * 32 * 11008 * 4096 * {"fp32": 4, "bf16": 2}[nf4["dtype"]] / 2**30
+    assert nf4["heap_gib"] - dense["heap_gib"] == pytest.approx(holes, rel=0.05)
+
+
 def test_a_run_that_recomputes_hands_freed_memory_back(plan):
     off, on = (plan(checkpointing=mode, max_memory=400).json[0] for mode in ("off", "on"))
     assert off["heap_gib"] > 0 and "heap_gib" not in on
