@@ -28,7 +28,10 @@ def are_few(x: Tensor) -> bool:
 def product_in_blocks(x: Tensor, codes: Tensor) -> Tensor:
     """x @ codes.T. Casting a block at a time saves writing all of W to memory and reading it."""
     blocks = codes.split(max(1, CACHED_WEIGHTS // x.shape[1]))
-    return torch.cat([matmul(x, block.to(x.dtype)) for block in blocks], dim=1)
+    # One buffer serves all blocks, since the system may have to page each new one in.
+    buffer = torch.empty_like(blocks[0], dtype=x.dtype)
+    products = [matmul(x, buffer[: len(block)].copy_(block)) for block in blocks]
+    return torch.cat(products, dim=1)
 
 
 def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
