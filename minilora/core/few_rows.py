@@ -30,8 +30,22 @@ def product_in_blocks(x: Tensor, codes: Tensor) -> Tensor:
     blocks = codes.split(max(1, CACHED_WEIGHTS // x.shape[1]))
     # One buffer serves all blocks, since the system may have to page each new one in.
     buffer = torch.empty_like(blocks[0], dtype=x.dtype)
-    products = [matmul(x, buffer[: len(block)].copy_(block)) for block in blocks]
+    products = [product_by_threads(x, buffer[: len(block)].copy_(block)) for block in blocks]
     return torch.cat(products, dim=1)
+
+
+def product_by_threads(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, where each thread takes the rows of W that it has just cast.
+
+    Reading them from another core's cache can make the whole product three times slower.
+    """
+    threads = torch.get_num_threads()
+    suits = len(x) < 4 and x.dtype == torch.float32 and weight.is_contiguous()
+    if not suits or len(weight) % threads:
+        return matmul(x, weight)
+    shares = weight.unflatten(0, (threads, -1))  # [threads, share, in_features]
+    y = torch.bmm(x.expand(threads, -1, -1), shares.mT)  # [threads, rows, share]
+    return y.transpose(0, 1).flatten(1)  # [rows, out_features]
 
 
 def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:

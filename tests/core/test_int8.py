@@ -105,10 +105,11 @@ def test_int8_for_a_few_rows_is_as_exact_as_bf16(products, rows, shape):
 
 
 @pytest.mark.parametrize("kind", ["int8", "w8a8"])
-@pytest.mark.parametrize("rows", [1, 5, 65])
+@pytest.mark.parametrize("rows", [1, 3, 5, 65])
 def test_blocks_of_codes_give_the_whole_product_in_fp32(monkeypatch, kind, rows):
     monkeypatch.setattr(int8, "multiplies_int8", lambda _: False)
     monkeypatch.setattr(few_rows, "CACHED_WEIGHTS", 500)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     layer = quantize(torch.randn(37, 80), kind)
     x = torch.randn(rows, 80, requires_grad=True)
     upstream = torch.randn(rows, 37)
