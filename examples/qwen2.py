@@ -1,4 +1,6 @@
-"""A new model family. Qwen2 is Llama with biases on q, k and v, but not on the output.
+"""The smallest `family`. Qwen2 is Llama with biases on q, k and v, but not on the output.
+
+Qwen2 is built in too (minilora/models/qwen2.py). For a larger example, see gemma3.py.
 
 python examples/qwen2.py train --model Qwen/Qwen2.5-0.5B-Instruct
 """

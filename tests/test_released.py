@@ -43,7 +43,7 @@ def held_out_loss(cli, tmp_path, **source):
     return result["loss"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["opt", "llama", "mistral", "falcon"])
 def test_golden_losses(cli, tmp_path, family):
     flags = {"steps": 8, "batch_size": 4, "lr": 0.01, "rank": 4, "alpha": 12}
     flags |= {"data": "rows.jsonl", "eval_fraction": 0.2, "eval_every": 2}

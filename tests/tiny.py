@@ -25,6 +25,8 @@ BOS, EOS, VOCAB = 1, 2, 288  # the embedding has spare rows, as OPT's has
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
 LLAMA = SIZES | {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 80}
 OPT = SIZES | {"model_type": "opt", "ffn_dim": 80, "word_embed_proj_dim": 48, "dropout": 0.0}
+QWEN2 = LLAMA | {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
+QWEN3 = QWEN2 | {"model_type": "qwen3", "head_dim": 16, "rms_norm_eps": 1e-2}
 FALCON = SIZES | {"model_type": "falcon"}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
@@ -45,11 +47,17 @@ VARIANTS = {
     | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1},
     "falcon-rw": FALCON
     | {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
+    "qwen2": QWEN2 | {"tie_word_embeddings": True},
+    "qwen2-window": QWEN2 | {"use_sliding_window": True},  # Only its last layer is local.
+    "qwen3": QWEN3 | {"tie_word_embeddings": True},
+    "qwen3-window": QWEN3
+    | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"attention_bias": True},
 }
 LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32}
 LLAMA_7B |= {"num_attention_heads": 32, "intermediate_size": 11008}
 LLAMA_7B |= {"vocab_size": 32000, "max_position_embeddings": 4096}
-FAMILIES = ["opt", "llama", "mistral", "falcon"]
+FAMILIES = ["opt", "llama", "mistral", "falcon", "qwen2-window", "qwen3"]
 
 
 def first_quick(cases, count=1):

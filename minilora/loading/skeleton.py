@@ -55,7 +55,7 @@ def set_compute(
     """Fix the compute dtype and the attention kernel, for rows of up to `longest` tokens."""
     pattern = model.pattern
     requested = description.config.attention
-    masked = pattern.needs_mask(longest)
+    masked = model.needs_mask(longest)
     kernel, reason = choose_kernel(device, dtype, pattern.head_dim, masked, requested)
     model.dtype = dtype
     model.pattern = replace(pattern, kernel=kernel)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.cache import Cache
 from minilora.core.gpu_lora import casting_together
 from minilora.core.kernels import settle_mkl
-from minilora.models.rope import angles
+from minilora.models.rope import Rope, angles
 from minilora.models.settings import LARGEST, BadSetting, size
 
 
@@ -49,6 +49,9 @@ class Decoder(nn.Module):
         self.sizes = sizes
         self.pattern = pattern
         self.frequencies = frequencies  # of RoPE, if the family uses it
+        # A local layer sees only a window of tokens, and may have a RoPE of its own.
+        self.local_windows: dict[int, int] = {}  # by the layer's number
+        self.local_frequencies: dict[int, tuple[float, ...]] = {}
         self.checkpointing: float = False  # the share of the layers to recompute; True is all
         self.dtype = torch.float32
         settle_mkl()
@@ -56,13 +59,13 @@ class Decoder(nn.Module):
     def forward(self, ids: Tensor, rows: Rows | Cache) -> Tensor:
         """ids [tokens] -> the head's input [tokens, width]. The caller applies the head."""
         x = self.embed(ids, rows.positions)  # [tokens, hidden]
-        rope = None
-        if self.frequencies:
-            rope = angles(self.frequencies, rows.positions, x.dtype)
+        ropes = self.layer_ropes(rows.positions, x.dtype)
+        patterns = self.layer_patterns()
         # The first layers are the ones to recompute: backward reaches them when the rest is freed.
         recomputed = round(self.checkpointing * len(self.layers))
         for index, layer in enumerate(self.layers):
-            attend = partial(rows.attend, self.pattern, index)
+            rope = ropes[index]
+            attend = partial(rows.attend, patterns[index], index)
             with casting_together(layer, x):  # It only saves a GPU some kernels.
                 if index < recomputed and torch.is_grad_enabled():
                     # Checkpointing keeps only the layer's input, and runs it again in backward.
@@ -78,6 +81,22 @@ class Decoder(nn.Module):
 
     def finish(self, x: Tensor) -> Tensor:
         return self.get_submodule(self.FINAL_NORM)(x)
+
+    def layer_ropes(self, positions: Tensor, dtype: torch.dtype) -> list[Rope | None]:
+        """Layers with the same frequencies share their angles. Without RoPE, each gets None."""
+        indices = range(len(self.layers))
+        of_layers = [self.local_frequencies.get(index, self.frequencies) for index in indices]
+        ropes = {each: angles(each, positions, dtype) for each in set(of_layers) if each}
+        return [ropes.get(each) for each in of_layers]
+
+    def layer_patterns(self) -> list[AttentionPattern]:
+        patterns = [self.pattern] * len(self.layers)
+        for index, window in self.local_windows.items():
+            patterns[index] = replace(self.pattern, window=window)
+        return patterns
+
+    def needs_mask(self, length: int) -> bool:
+        return any(pattern.needs_mask(length) for pattern in self.layer_patterns())
 
     @property
     def dtype(self) -> torch.dtype:

@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.core.kernels import rms_norm
+from minilora.core.kernels import rms_norm, swiglu
 from minilora.core.linear import cast, frozen
 from minilora.errors import InputError
 
@@ -60,3 +60,14 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     if name not in ACTIVATIONS:
         raise InputError(f"activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
+
+
+def gated_activation(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """activation(gate) * up (Shazeer, 2020). The usual one, SwiGLU, has a form that keeps less."""
+    if name in ("silu", "swish"):
+        return swiglu
+    return partial(gated, activation(name))
+
+
+def gated(function: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
+    return function(gate) * up

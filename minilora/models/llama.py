@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from minilora.core.attention import Attend, AttentionPattern
-from minilora.core.kernels import swiglu
 from minilora.core.linear import Linear
 from minilora.errors import InputError
 from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, RMSNorm
+from minilora.models.layers import Embedding, RMSNorm, gated_activation
 from minilora.models.rope import Rope, frequencies, rotate
-from minilora.models.settings import LARGEST, read_settings, size
+from minilora.models.settings import read_settings, window_size
 from minilora.system.disk import Json
 
 
@@ -42,21 +41,25 @@ class Attention(nn.Module):
         self.k_proj = Linear(sizes.hidden, sizes.kv_heads * sizes.head_dim, bias)
         self.v_proj = Linear(sizes.hidden, sizes.kv_heads * sizes.head_dim, bias)
         self.o_proj = Linear(sizes.heads * sizes.head_dim, sizes.hidden, bias)
+        # Later families, such as Qwen 3, put a norm on each head's query and key.
+        self.q_norm: nn.Module = nn.Identity()
+        self.k_norm: nn.Module = nn.Identity()
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:  # [tokens, hidden]
         tokens = len(x)
         q = self.q_proj(x).view(tokens, -1, self.head_dim)  # [tokens, heads, head_dim]
         k = self.k_proj(x).view(tokens, -1, self.head_dim)  # [tokens, kv_heads, head_dim]
         v = self.v_proj(x).view(tokens, -1, self.head_dim)  # [tokens, kv_heads, head_dim]
-        q = rotate(q, rope)
-        k = rotate(k, rope)
+        q = rotate(self.q_norm(q), rope)
+        k = rotate(self.k_norm(k), rope)
         mixed = attend(q, k, v)  # [tokens, heads * head_dim]
         return self.o_proj(mixed)
 
 
 class MLP(nn.Module):
-    def __init__(self, sizes: Sizes, bias: bool) -> None:
+    def __init__(self, sizes: Sizes, bias: bool, activation: str = "silu") -> None:
         super().__init__()
+        self.gated = gated_activation(activation)
         self.gate_proj = Linear(sizes.hidden, sizes.mlp, bias)
         self.up_proj = Linear(sizes.hidden, sizes.mlp, bias)
         self.down_proj = Linear(sizes.mlp, sizes.hidden, bias)
@@ -64,7 +67,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:  # [tokens, hidden]
         gate = self.gate_proj(x)  # [tokens, mlp]
         up = self.up_proj(x)  # [tokens, mlp]
-        return self.down_proj(swiglu(gate, up))  # swiglu is silu(gate) * up
+        return self.down_proj(self.gated(gate, up))  # In Llama, gated is silu(gate) * up.
 
 
 class Layer(nn.Module):
@@ -73,7 +76,7 @@ class Layer(nn.Module):
         self.input_layernorm = RMSNorm(sizes.hidden, settings.rms_norm_eps)
         self.self_attn = Attention(sizes, settings.attention_bias)
         self.post_attention_layernorm = RMSNorm(sizes.hidden, settings.rms_norm_eps)
-        self.mlp = MLP(sizes, settings.mlp_bias)
+        self.mlp = MLP(sizes, settings.mlp_bias, settings.hidden_act)
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:  # [tokens, hidden]
         x = x + self.self_attn(self.input_layernorm(x), rope, attend)
@@ -88,8 +91,6 @@ class Llama(Decoder):
 
     def __init__(self, config: Json, window: int | None = None) -> None:
         settings = read_settings(LlamaSettings, config)
-        if settings.hidden_act not in ("silu", "swish"):
-            raise InputError(f"hidden_act {settings.hidden_act!r} is not supported, only silu")
         sizes = Sizes(
             hidden=settings.hidden_size,
             heads=settings.num_attention_heads,
@@ -118,5 +119,4 @@ class Mistral(Llama):
         defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
         no_biases = {"attention_bias": False, "mlp_bias": False}
         window = config.get("sliding_window", 4096)  # A null here means that there is no window.
-        window = window and size("sliding_window", window, LARGEST["max_position_embeddings"])
-        super().__init__(defaults | config | no_biases, window)
+        super().__init__(defaults | config | no_biases, window and window_size(window))

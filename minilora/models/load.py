@@ -11,12 +11,21 @@ from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.falcon import Falcon, rename_old_falcon_keys
 from minilora.models.llama import Llama, Mistral
 from minilora.models.opt import OPT
+from minilora.models.qwen2 import Qwen2
+from minilora.models.qwen3 import Qwen3
 from minilora.models.settings import BadSetting, check_declared_sizes
 from minilora.system.disk import Json, read_json
 from minilora.system.hub import Repo
 
 Family = Callable[[Json], Decoder]
-FAMILIES: dict[str, Family] = {"opt": OPT, "llama": Llama, "mistral": Mistral, "falcon": Falcon}
+FAMILIES: dict[str, Family] = {
+    "opt": OPT,
+    "llama": Llama,
+    "mistral": Mistral,
+    "falcon": Falcon,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 
 def read_config(repo: Repo) -> Json:
@@ -60,7 +69,8 @@ def built_in_family(repo: Repo, config: Json) -> Family:
     if str(kind) not in FAMILIES:
         raise InputError(
             f"config.json of {repo.name}: model_type {kind!r} is not supported, only "
-            f"{', '.join(FAMILIES)}. Choose another model, or add a family as in docs/forking.md."
+            f"{', '.join(FAMILIES)}. Choose another model, or add its family: "
+            "docs/forking.md shows how under 'A new family', with Gemma 3 (examples/gemma3.py)."
         )
     return FAMILIES[str(kind)]
 

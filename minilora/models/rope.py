@@ -17,7 +17,7 @@ from minilora.system.disk import Json
 
 
 class Rope(NamedTuple):
-    """Each is [tokens, 1, head_dim], and the same for every layer."""
+    """Each is [tokens, 1, head_dim], and the same for every head."""
 
     cos: Tensor  # (cos, cos)
     signed_sin: Tensor  # (-sin, sin)
@@ -44,7 +44,10 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
 
 def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float, ...]:
     """One for each pair. They are plain numbers, so that no cast of the model can round them."""
-    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if "full_attention" in own:  # Each kind of layer has its settings. These are the usual kind's.
+        own = own["full_attention"] or {}
+    rope = config | own
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     if scaling not in ("default", "linear", "llama3"):
         raise InputError(f"RoPE scaling {scaling!r} is not supported, only linear and llama3")

@@ -64,6 +64,10 @@ def size(name: str, value: Any, largest: int) -> int:
     return int(value)
 
 
+def window_size(value: Any) -> int:
+    return size("sliding_window", value, LARGEST["max_position_embeddings"])
+
+
 def check_declared_sizes(config: Json) -> None:
     """These hold for a family of the user's too, however that reads its settings."""
     for name, largest in LARGEST.items():

@@ -30,11 +30,24 @@ BASE_MODELS = {
 }
 OPT_SIZES = ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b")
 FALCON_SIZES = ("7b", "7b-instruct", "40b", "40b-instruct", "rw-1b")
+FALCON3_SIZES = ("1B", "3B", "7B", "10B")
+QWEN2_5_SIZES = ("0.5B", "1.5B", "3B", "7B", "14B", "32B", "72B")
+QWEN3_SIZES = ("0.6B", "1.7B", "4B", "8B", "14B")
+# These have their own names as aliases, in lower case. A Qwen 3 with no suffix is the tuned one.
+NAMED_MODELS = [
+    *(f"Qwen/Qwen2.5-{size}{kind}" for size in QWEN2_5_SIZES for kind in ("", "-Instruct")),
+    *(f"Qwen/Qwen3-{size}{kind}" for size in QWEN3_SIZES for kind in ("", "-Base")),
+    "Qwen/Qwen3-32B",  # It has no base repository.
+    "Qwen/Qwen3-4B-Instruct-2507",
+    *(f"tiiuae/Falcon3-{size}{kind}" for size in FALCON3_SIZES for kind in ("-Base", "-Instruct")),
+]
 ALIASES = {
     **BASE_MODELS,
     **{f"{alias}-instruct": f"{repo}-Instruct" for alias, repo in BASE_MODELS.items()},
     **{f"opt-{size}": f"facebook/opt-{size}" for size in OPT_SIZES},
     **{f"falcon-{size}": f"tiiuae/falcon-{size}" for size in FALCON_SIZES},
+    **{repo.partition("/")[2].lower(): repo for repo in NAMED_MODELS},
+    **{f"falcon3-{size.lower()}": f"tiiuae/Falcon3-{size}-Base" for size in FALCON3_SIZES},
     "llama-2-7b": "meta-llama/Llama-2-7b-hf",
     "llama-2-7b-chat": "meta-llama/Llama-2-7b-chat-hf",
     "llama-2-13b": "meta-llama/Llama-2-13b-hf",

@@ -27,7 +27,7 @@ class Kept:
 
 class AttentionBytes(NamedTuple):
     kept: float  # by Rows.attend() in each layer
-    masks: float = 0  # which all layers share
+    masks: float = 0  # which all layers of this pattern share
     scores: float = 0  # of one layer, if the kernel writes them out
 
 

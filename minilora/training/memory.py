@@ -61,7 +61,7 @@ class Footprint:
     layers: list[Kept]  # what each layer keeps outside attention
     first_trained_layer: int  # Backward stops there, so the layers before it keep nothing.
     sizes: Sizes
-    pattern: AttentionPattern
+    patterns: list[AttentionPattern]  # one for each layer
     vocab: int
     device_kind: str
     dtype: torch.dtype  # the one that is computed in
@@ -76,8 +76,14 @@ class Footprint:
     def pass_memory(self, examples: list[Example]) -> PassMemory:
         ids, paths = share_prefixes([input_ids(example) for example in examples])
         slots = rounded_up(len(ids), self.device_kind)
-        attention = kept_by_attention(paths, self.sizes, self.pattern, self.dtype)
-        by_layer = [slots * kept.per_slot + kept.per_pass + attention.kept for kept in self.layers]
+        attention = {}
+        for pattern in set(self.patterns):
+            attention[pattern] = kept_by_attention(paths, self.sizes, pattern, self.dtype)
+        masks = sum(each.masks for each in attention.values())
+        scores = max(each.scores for each in attention.values())
+        by_layer = []
+        for kept, pattern in zip(self.layers, self.patterns, strict=True):
+            by_layer.append(slots * kept.per_slot + kept.per_pass + attention[pattern].kept)
         layer_at_work = max(by_layer)
         by_layer[: self.first_trained_layer] = [0] * self.first_trained_layer
 
@@ -90,8 +96,8 @@ class Footprint:
         of_head = logits * (8 + self.itemsize)  # two in fp32, and one in compute
         layer_input = self.itemsize * slots * self.sizes.hidden
         # Backward holds the gradients of the scores and of their softmax.
-        in_flight = layer_at_work + attention.masks + max(of_head, 2 * attention.scores)
-        return PassMemory(by_layer, layer_input, in_flight, attention.scores * len(self.layers))
+        in_flight = layer_at_work + masks + max(of_head, 2 * scores)
+        return PassMemory(by_layer, layer_input, in_flight, scores * len(self.layers))
 
     def generation_bytes(self, rows: int) -> float:
         """What answering `rows` prompts at once takes. No layer keeps anything but its cache."""
@@ -104,7 +110,7 @@ class Footprint:
         cache = cache_of_layer * (len(self.layers) + 1)  # A layer's is copied when a row ends.
         per_token = max(kept.per_slot for kept in self.layers)
         per_token += self.itemsize * 3 * sizes.heads * sizes.head_dim  # q, k and v, laid out again
-        if self.pattern.kernel == "math":
+        if self.patterns[0].kernel == "math":
             per_token += 2 * 4 * sizes.heads * prompt  # the scores and their softmax, in fp32
         logits = 2 * self.itemsize * rows * self.vocab
         return cache + rows * prompt * per_token + logits
@@ -155,7 +161,7 @@ def measure(
         layers=kept_by_layers(model, precision),
         first_trained_layer=first_trained_layer(model),
         sizes=model.sizes,
-        pattern=model.pattern,
+        patterns=model.layer_patterns(),
         vocab=model.vocab,
         device_kind=device_kind,
         dtype=precision.compute,

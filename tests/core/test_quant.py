@@ -90,10 +90,10 @@ def test_every_linear_is_quantised_whatever_the_targets_and_nothing_is_upcast(mo
 
 
 def combinations():
-    """The quick ones have each quantisation in each dtype, and in three of the four families."""
+    """The quick ones have each quantisation in each dtype, and in three of the families."""
     axes = (tiny.FAMILIES, ["none", *KINDS], ["fp32", "bf16", "fp16"], ["on", "off"])
     for family, quant, dtype, mode in itertools.product(*(range(len(axis)) for axis in axes)):
-        quick = family == (quant + dtype) % 4 and mode == (quant + dtype // 2) % 2
+        quick = family == (quant + dtype) % len(tiny.FAMILIES) and mode == (quant + dtype // 2) % 2
         values = [axis[n] for axis, n in zip(axes, (family, quant, dtype, mode), strict=True)]
         yield pytest.param(*values, marks=[] if quick else pytest.mark.slow)
 

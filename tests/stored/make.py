@@ -67,7 +67,7 @@ def curves(line):
 def make():
     tiny.write_rows(Path("rows.jsonl"), tiny.some_rows(24))
     golden = {}
-    for family in tiny.FAMILIES:
+    for family in ("opt", "llama", "mistral", "falcon"):
         write_base(family)
         golden[family] = curves(f"train --model models/{family} {LORA}")
     golden["nf4"] = curves(f"train --model models/llama {NF4}")

@@ -62,7 +62,9 @@ def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_pa
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-6)
 
 
-@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "falcon-rw", "opt", "llama"]))
+@pytest.mark.parametrize(
+    "variant", tiny.first_quick(["qwen2-window", "mistral", "falcon-rw", "opt", "llama"], 2)
+)
 def test_a_long_shared_prefix_leaves_gradients_alone(model, tmp_path, variant):
     tiny.peft_adapter(tmp_path, model(variant))
     ours = tiny.ours(adapter=tmp_path)

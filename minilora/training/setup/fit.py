@@ -174,7 +174,7 @@ def allowed_savings(setup: Setup) -> Json:
 def is_allowed(setup: Setup, changes: Json) -> bool:
     config = replace(setup.config, **changes)
     model = setup.skeleton.model
-    masked = model.pattern.needs_mask(setup.longest)
+    masked = model.needs_mask(setup.longest)
     try:
         check_combination(config, setup.plugins, setup.description, model, setup.device)
         if "dtype" in changes:

@@ -1,0 +1,35 @@
+"""Local layers see only a sliding window of tokens. The global layers beside them see all."""
+
+from collections.abc import Iterable
+
+from minilora.models.decoder import Decoder
+from minilora.models.rope import frequencies
+from minilora.models.settings import bad, window_size
+from minilora.system.disk import Json
+
+LOCAL = "sliding_attention"
+GLOBAL = "full_attention"
+
+
+def make_local(
+    model: Decoder, config: Json, layers: Iterable[int], rope_theta: float | None = None
+) -> None:
+    """Give these layers the config's sliding_window, and with `rope_theta` a RoPE of their own.
+
+    Newer configs state both themselves, in layer_types and rope_parameters, and then those hold.
+    """
+    if config.get("layer_types") is not None:
+        layers = listed_as_local(config["layer_types"], len(model.layers))
+    rope = {"rope_theta": rope_theta} if rope_theta else {}
+    rope |= (config.get("rope_parameters") or {}).get(LOCAL) or {}
+    for index in layers:
+        model.local_windows[index] = window_size(config["sliding_window"])
+        if rope:
+            sizes = model.sizes
+            model.local_frequencies[index] = frequencies(rope, sizes.head_dim, sizes.positions)
+
+
+def listed_as_local(kinds: list[str], count: int) -> list[int]:
+    if len(kinds) != count or any(kind not in (LOCAL, GLOBAL) for kind in kinds):
+        raise bad("layer_types", kinds, f"{LOCAL} or {GLOBAL} for each of the {count} layers")
+    return [index for index, kind in enumerate(kinds) if kind == LOCAL]
