@@ -52,6 +52,8 @@ class Layer(nn.Module):
 
 
 class Gemma3(Llama):
+    FITS_FP16 = False  # Its activations are too large, so a GPU without bf16 is to take fp32.
+
     def __init__(self, config: dict[str, Any]) -> None:
         for key in ("vision_config", "final_logit_softcapping", "use_bidirectional_attention"):
             if config.get(key):

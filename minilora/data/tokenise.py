@@ -2,6 +2,7 @@
 
 import gc
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -134,9 +135,15 @@ def check_round_trip(contents: list[Content], tokenizer: Tokenizer) -> bool:
         again = tokenizer.decode(ids).strip()
         if again != text:
             start = max(0, len(os.path.commonprefix([text, again])) - 20)
+            # Qwen's joins a letter and its accent into one character, and only escapes show that.
+            look_alike = unicodedata.normalize("NFC", text) == unicodedata.normalize("NFC", again)
+            quote = ascii if look_alike else repr
+            before = quote(text[start : start + 60])
+            after = quote(again[start : start + 60])
+            remark = ", which looks the same" if look_alike else ""
             note(
-                f"Warning: this tokenizer changes text. {text[start : start + 60]!r} is trained as "
-                f"{again[start : start + 60]!r}. If that is wrong, give another --tokenizer."
+                f"Warning: this tokenizer changes text. {before} is trained as {after}{remark}. "
+                "If that is wrong, give another --tokenizer."
             )
             return False
     return True

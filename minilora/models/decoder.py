@@ -39,6 +39,7 @@ class Decoder(nn.Module):
     EMBEDDING: str
     LAYERS: str
     FINAL_NORM: str
+    FITS_FP16 = True  # A family whose activations pass 65,504 says no, and never gets fp16 unasked.
     lm_head: nn.Module
     dtype_marker: Tensor
 

@@ -28,8 +28,10 @@ class Precision:
         return self.compute == torch.float16
 
 
-def choose_dtype(device: Device, requested: str, master: str) -> tuple[str, str]:
-    """The compute dtype, and the reason."""
+def choose_dtype(
+    device: Device, requested: str, master: str, fits_fp16: bool = True
+) -> tuple[str, str]:
+    """The compute dtype, and the reason. `fits_fp16` is whether the model's activations do."""
     if requested != "auto" and is_native(device, requested):
         return requested, "set by --dtype"
     if requested != "auto":
@@ -38,6 +40,8 @@ def choose_dtype(device: Device, requested: str, master: str) -> tuple[str, str]
         return "bf16", f"this {device.kind} has native bf16"
     if device.kind != "cuda":
         return "fp32", f"no native bf16 is known on this {device.kind}"
+    if not fits_fp16:
+        return "fp32", "this GPU lacks native bf16, and this model overflows in fp16"
     if master == "bf16":
         return "fp32", "this GPU lacks native bf16, and fp16 needs fp32 masters"
     return "fp16", "this GPU lacks native bf16"
@@ -49,8 +53,10 @@ def is_native(device: Device, dtype: str) -> bool:
     return dtype == "fp32" or device.kind != "cpu"
 
 
-def choose_precision(device: Device, requested: str, master: str = "fp32") -> tuple[Precision, str]:
-    dtype, reason = choose_dtype(device, requested, master)
+def choose_precision(
+    device: Device, requested: str, master: str = "fp32", fits_fp16: bool = True
+) -> tuple[Precision, str]:
+    dtype, reason = choose_dtype(device, requested, master, fits_fp16)
     if dtype == "fp16" and master != "fp32":
         raise InputError(
             "--dtype fp16 needs loss scaling, which needs fp32 masters. "

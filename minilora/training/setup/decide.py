@@ -75,7 +75,6 @@ def set_up(
         chose(kind, name, "a plug-in")
     plugins = with_objective(plugins, config)
     metrics = metrics_of(plugins, config)
-    precision = choose_dtypes(config, device, origin.dtype)
 
     files = open_training_files(config, plugins.grouping)
     commit = resume.commit_to_resume(origin, config)
@@ -83,6 +82,7 @@ def set_up(
     description = with_rate(description)
     config = description.config
     resume.check_settings(origin, config)
+    precision = choose_dtypes(description, device, origin.dtype)
     skeleton = choose_what_trains(description, plugins.layer)
     fingerprints = skeleton.adapter.fingerprints or {}
     resume.check_adapter(origin, config.adapter, fingerprints, has_checkpoint=bool(saved_state))
@@ -137,8 +137,10 @@ def set_up(
     )
 
 
-def choose_dtypes(config: Config, device: Device, earlier: str | None) -> Precision:
-    precision, reason = choose_precision(device, config.dtype, config.master_dtype)
+def choose_dtypes(description: Description, device: Device, earlier: str | None) -> Precision:
+    config = description.config
+    fits_fp16 = description.stored.FITS_FP16
+    precision, reason = choose_precision(device, config.dtype, config.master_dtype, fits_fp16)
     if earlier and config.dtype == "auto" and is_native(device, earlier):
         precision = replace(precision, compute=DTYPES[earlier])
         reason = "as before the resume"

@@ -158,7 +158,8 @@ def allowed_savings(setup: Setup) -> Json:
     config = setup.config
     device = setup.device
     wanted: dict[str, Any] = {"micro_tokens": "auto", "checkpointing": "auto"}
-    if NAMES[setup.precision.compute] == "fp32" and (device.native_bf16 or device.kind == "cuda"):
+    fp16_works = device.kind == "cuda" and setup.skeleton.model.FITS_FP16
+    if NAMES[setup.precision.compute] == "fp32" and (device.native_bf16 or fp16_works):
         wanted["dtype"] = "bf16" if device.native_bf16 else "fp16"
     if config.quant in ("none", "int8", "w8a8"):
         wanted["quant"] = "nf4"
