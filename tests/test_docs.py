@@ -39,7 +39,7 @@ def test_the_options_page_is_the_declarations():
 
 def test_every_alias_and_card_is_listed():
     for alias in ALIASES:
-        assert f"`{alias.removesuffix('-instruct')}`" in page("docs/models.md")
+        assert f"`{re.sub('-(instruct|base)$', '', alias)}`" in page("docs/models.md")
     assert all(f"`{name}`" in page("docs/runs.md") for name in CARDS)
 
 
@@ -70,6 +70,7 @@ def test_the_map_has_every_part_and_the_teaching_path_has_its_true_length():
     lines = sum(len(page(f"minilora/{file}").splitlines()) for file in files)
     claimed = re.search(r"about ([\d,]+) lines", text)[1]
     assert lines == pytest.approx(int(claimed.replace(",", "")), rel=0.05)
+    assert f"about {claimed} lines" in page("README.md")
 
 
 def test_the_python_page_has_every_public_name():
@@ -81,6 +82,14 @@ def test_the_fork_guides_layer_trains(model, data):
         block = block.replace('"smollm2-135m"', repr(str(model())))
         exec(block.replace("steps=100", "steps=3"), names := {})
     assert names["result"].history[-1]["eval_loss"] < names["result"].history[0]["eval_loss"]
+
+
+def test_the_readmes_layer_trains(model, tmp_path):
+    (block,) = blocks("README.md", "python")
+    exec(block.replace('"smollm2-135m"', f"{str(model())!r}, steps=6, max_rows=40"), {})
+    (run,) = tmp_path.glob("runs/*")
+    first, *_, last = tiny.losses(run, "eval_loss")
+    assert last < first and "TanhLoRA" in (run / "run.toml").read_text()
 
 
 def test_each_example_of_a_shape_is_read(preview):
@@ -115,9 +124,9 @@ def test_the_example_of_tools_and_reasoning_is_read(preview):
     assert len(preview(rows, chat_template="tools")) == 2
 
 
-def test_the_readmes_loop_and_then_peft_and_transformers(model, cli, monkeypatch):
+def test_your_own_loop_and_then_peft_and_transformers(model, cli, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # or PEFT looks for runs/demo on the Hub
-    (loop,) = blocks("README.md", "python")
+    (loop,) = blocks("docs/python.md", "python")
     exec(loop.replace('"smollm2-135m"', repr(str(model()))).replace("runs/mine", "runs/demo"), {})
     cli("merge", adapter="runs/demo", output="runs/merged")
     assert (
