@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import minilora
 
 MODEL = "smollm2-135m"
-DATA = Path(minilora.__file__).parent / "data/sample.jsonl"
+DATA = Path(minilora.__file__).parent / "data/sample.jsonl"  # model-written rows
 ROWS = 4  # They are one pass of a larger step.
 TARGETS = 16_384  # in the whole step
 SCALE = 2**16  # the scale that torch's GradScaler starts with
@@ -32,7 +32,7 @@ def backward(
     """The adapter's gradient for `factor` times the summed loss, and all that reached the linears.
 
     Most CPUs are very slow in fp16. So we compute in fp32, and round the gradient to `dtype` at
-    each linear's output. Real fp16 rounds in more places, so it loses somewhat more.
+    each linear's output. Real fp16 rounds in more places, so its error is larger still.
     """
     flowing = []
 

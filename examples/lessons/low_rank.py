@@ -7,6 +7,7 @@ Look for how few directions bring the loss down, and how much more of the update
 directions than of a random matrix. Then try more steps, or rows of your own.
 """
 
+import itertools
 import json
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from torch import Tensor, nn
 import minilora
 
 MODEL = "smollm2-135m"
-DATA = Path(minilora.__file__).parent / "data/sample.jsonl"  # requests, and the JSON for each
+DATA = (
+    Path(minilora.__file__).parent / "data/sample.jsonl"
+)  # model-written requests, and their JSON
 STEPS = 8
 BATCH_SIZE = 5
 LR = 2e-4
@@ -31,8 +34,9 @@ def fine_tune(model: nn.Module, examples: list[minilora.Example]) -> int:
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(params, LR, weight_decay=0, fused=True)
     tokens = 0
-    for step in range(STEPS):
-        batch = minilora.make_batch(examples[step * BATCH_SIZE : (step + 1) * BATCH_SIZE])
+    rows = itertools.cycle(examples)
+    for _ in range(STEPS):
+        batch = minilora.make_batch([next(rows) for _ in range(BATCH_SIZE)])
         minilora.token_losses(model, batch).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -81,7 +85,8 @@ def main(model_name: str = MODEL) -> None:
     noise = spectrum(torch.randn_like(updates[SHOWN]))  # the control
 
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after training all the matrices.")
-    print(f"The last two columns are the share of the sum of squares that is kept of\n{SHOWN}.\n")
+    print("Each row cuts every update to that rank. The last two columns are the share of the sum")
+    print(f"of squares that the cut keeps, for {SHOWN}.\n")
     print("rank   held-out loss   of the gain   its update   a random matrix")
     losses = []
     for rank in RANKS:
