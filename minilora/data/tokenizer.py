@@ -153,7 +153,13 @@ class Tokenizer:
         spec = self.spec | {"added_tokens": added}
         return Tokenizer(spec, self.roles, self.chat_template, self.original_template)
 
-    def save(self, folder: Path, chat_template: str | None, original: str | None = None) -> None:
+    def save(
+        self,
+        folder: Path,
+        chat_template: str | None,
+        original: str | None = None,
+        more_settings: Json | None = None,
+    ) -> None:
         write_text(folder / "tokenizer.json", json.dumps(self.spec, ensure_ascii=False))
         # This class takes tokenizer.json as it is; a family's own would rebuild parts of it.
         settings = {
@@ -164,7 +170,7 @@ class Tokenizer:
             settings["chat_template"] = chat_template
         if original:
             settings[ORIGINAL_TEMPLATE] = original
-        write_json(folder / "tokenizer_config.json", self.roles | settings)
+        write_json(folder / "tokenizer_config.json", self.roles | settings | (more_settings or {}))
 
 
 def build_core(spec: Json) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minilora.core.lora import LoRALinear
 from minilora.data.built_in import NO_CHAT_FORMAT
 from minilora.data.chat import Format
-from minilora.data.portable import portable_template
+from minilora.data.portable import portable_settings, portable_template
 from minilora.errors import InputError, RunFailed
 from minilora.models.decoder import Decoder, evaluating, unwrapped
 from minilora.system.disk import Json, replacing, write_json, write_text
@@ -46,7 +46,7 @@ def write_settings(
     tokenizer = form.tokenizer
     original = tokenizer.original_template or tokenizer.chat_template
     has_no_format = template.endswith(NO_CHAT_FORMAT) and original != template
-    tokenizer.save(folder, template, original if has_no_format else None)
+    tokenizer.save(folder, template, original if has_no_format else None, portable_settings(form))
     write_text(folder / "chat_template.jinja", template)
 
 
