@@ -37,6 +37,15 @@ class Caller:
     def generate(self, option: str, folder: Path, prompt: str, needed: dict[str, str]) -> str:
         """`option` is adapter or model. `needed` names the plug-ins that loading it takes."""
         if self.from_python and needed:
-            plugins = "".join(f", {kind}={name}" for kind, name in needed.items())
-            return f"minilora.load({option}={str(folder)!r}{plugins}).generate([{prompt!r}])"
+            return f"{load_call(option, folder, needed)}.generate([{prompt!r}])"
         return self.command("generate", f"--{option}", folder, "--prompt", prompt)
+
+    def merge(self, folder: Path, output: Path, needed: dict[str, str]) -> str:
+        if self.from_python and needed:
+            return f"{load_call('adapter', folder, needed)}.save({str(output)!r}, merged=True)"
+        return self.command("merge", "--adapter", folder, "--output", output)
+
+
+def load_call(option: str, folder: Path, needed: dict[str, str]) -> str:
+    plugins = "".join(f", {kind}={name}" for kind, name in needed.items())
+    return f"minilora.load({option}={str(folder)!r}{plugins})"

@@ -7,6 +7,7 @@ import torch
 
 from minilora.commands.hints import Caller
 from minilora.data.tokenizer import readable
+from minilora.formats.peft.serving import merged_beside, why_to_merge
 from minilora.loading.loaded import Loaded
 from minilora.system.disk import Json
 from minilora.system.gpu_memory import peak_memory
@@ -77,6 +78,11 @@ def print_summary(
     print_notes(setup, plan, step)
     better = better_than_last(setup)
     best_folder = folder / "best" if better else folder
+    needed = plugins_to_load(setup)
+    cause = why_to_merge(setup.skeleton.model, setup.skeleton.adapter.replaced)
+    if cause:
+        command = caller.merge(best_folder, merged_beside(folder), needed)
+        note(f"{cause} To serve it there, merge it:\n  {command}")
     if setup.config.json:
         result = {"output": str(folder), "best": str(best_folder), "steps": step}
         print(json.dumps(result | last_figures(setup)))
@@ -101,11 +107,16 @@ def print_summary(
     evaluate = caller.evaluate(option, best_folder)
     if evaluate and len(setup.held_out):
         print(printable(f"See the worst rows:\n  {evaluate}"))
-    to_load = ("family", "layer") if kind == "custom adapter" else ("family",)
-    needed = {role: name for role, name in setup.plugins.names().items() if role in to_load}
     print("Try it:")
     prompt = printable(prompt_to_try(setup.first_source, setup.description.form))
     print(printable(f"  {caller.generate(option, best_folder, prompt, needed)}"))
+
+
+def plugins_to_load(setup: Setup) -> dict[str, str]:
+    """The names of the plug-ins without which this run's result cannot be loaded."""
+    is_custom = result_kind(setup.skeleton.model) == "custom adapter"
+    roles = ("family", "layer") if is_custom else ("family",)
+    return {role: name for role, name in setup.plugins.names().items() if role in roles}
 
 
 def print_notes(setup: Setup, plan: Plan, step: int) -> None:

@@ -1,5 +1,6 @@
 """A model with its weights. It is what minilora.load() returns, and what an objective is given."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from minilora.core.adapt import lora_layers
 from minilora.core.batch import Example
 from minilora.core.lora import LoRALinear
 from minilora.data.dataset import open_rows
@@ -14,12 +16,15 @@ from minilora.data.dialects import Shape
 from minilora.data.rows import make_row, numbered
 from minilora.data.tokenizer import Tokenizer
 from minilora.errors import InputError
+from minilora.formats.peft.save import needs_its_class
+from minilora.formats.peft.serving import merged_beside, why_to_merge
 from minilora.formats.run_folder.claim import replacing_result, weight_names
 from minilora.loading.data import check_token, examples_from, reading_of
 from minilora.loading.description import Description
 from minilora.loading.saving import output_request, write_adapter, write_model
 from minilora.loading.skeleton import fill_layers, make_skeleton, open_base, set_compute
 from minilora.models.decoder import Decoder
+from minilora.models.load import FAMILIES
 from minilora.models.sampling import (
     DEFAULT_NEW_TOKENS,
     Sampling,
@@ -31,7 +36,7 @@ from minilora.options.checks import check_arguments
 from minilora.options.config import Config
 from minilora.system.device import choose_device
 from minilora.system.disk import Json
-from minilora.system.messages import chose
+from minilora.system.messages import chose, note
 from minilora.system.precision import NAMES, choose_precision
 from minilora.system.signals import uninterrupted
 
@@ -51,6 +56,7 @@ class Loaded:
     description: Description = field(repr=False)
     base_fingerprint: str = field(repr=False)
     replaced: frozenset[str] = field(repr=False)  # the modules whose weights an adapter brought
+    _told_to_merge: bool = field(default=False, init=False, repr=False)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -88,6 +94,20 @@ class Loaded:
                 plugins = description.record.get("plugins", {})
                 fingerprint = self.base_fingerprint
                 write_adapter(aside, self.model, description, fingerprint, self.replaced, plugins)
+        cause = None if merged else why_to_merge(self.model, self.replaced)
+        if cause and not self._told_to_merge:  # A loop may save at every step.
+            self._told_to_merge = True
+            note(f"{cause} To serve it there, {how_to_merge(self, Path(folder).expanduser())}")
+
+
+def how_to_merge(loaded: Loaded, folder: Path) -> str:
+    output = str(merged_beside(folder))
+    from_python = f"call save({output!r}, merged=True)"
+    has_own_family = loaded.description.family not in FAMILIES.values()
+    if has_own_family or needs_its_class(lora_layers(loaded.model).values()):
+        return f"{from_python}."  # The command would not have the user's classes.
+    command = shlex.join(["minilora", "merge", "--adapter", str(folder), "--output", output])
+    return f"{from_python}, or merge it:\n  {command}"
 
 
 def load_model(

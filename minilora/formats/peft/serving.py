@@ -1,0 +1,74 @@
+"""Which adapters a server cannot put on its base model, so that they must be merged first."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from minilora.core.adapt import lora_layers
+from minilora.formats.peft.config import TOKEN_ROWS, variant_settings
+from minilora.formats.peft.save import needs_its_class, other_weights
+from minilora.models.decoder import Decoder
+
+
+def why_to_merge(model: Decoder, replaced: Collection[str]) -> str | None:
+    """A sentence for the user, or None if the servers take this model's adapter as it is."""
+    if not lora_layers(model):
+        return None  # A run with no LoRA saves a whole model.
+    servers = "llama.cpp, Ollama and vLLM"
+    causes = beyond_plain_lora(model, replaced)
+    if not causes:
+        servers = "llama.cpp and Ollama"
+        causes = beyond_gguf(model)
+    if not causes:
+        return None
+    return f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
+
+
+def beyond_plain_lora(model: Decoder, replaced: Collection[str]) -> list[str]:
+    """A server reads an A and a B for each linear, and has no place for any other tensor."""
+    causes = []
+    tensors, settings = other_weights(model, replaced)
+    if settings["trainable_token_indices"]:
+        causes.append("trained token rows")
+    unfrozen = settings["modules_to_save"]
+    if unfrozen:
+        causes.append(f"unfrozen modules ({last_names(unfrozen)})")
+    # A PEFT adapter that resized the vocabulary brings whole tables, though they are frozen.
+    paths = [name.rpartition(".")[0] for name in tensors if not name.endswith(TOKEN_ROWS)]
+    tables = [path for path in paths if path not in unfrozen and not path.endswith(".base_layer")]
+    if tables:
+        causes.append(f"tables of its own ({last_names(tables)})")
+
+    layers = list(lora_layers(model).values())
+    variants = variant_settings(layers[0].peft_settings)
+    if needs_its_class(layers):
+        causes.append(f"custom layers ({type(layers[0]).__name__})")
+    elif "use_dora" in variants:
+        causes.append("DoRA layers")
+    elif variants:
+        causes.append(f"a variant of LoRA ({', '.join(variants)})")
+    return causes
+
+
+def beyond_gguf(model: Decoder) -> list[str]:
+    """What is plain LoRA, but has no place in a GGUF file."""
+    causes = []
+    layers = lora_layers(model)
+    # The file holds one alpha, so the other layers would silently get a wrong scale.
+    if len({layer.alpha for layer in layers.values()}) > 1:
+        causes.append("more than one alpha")
+    # A tied model's file has no head for the update to be added to.
+    if model.tied and "lm_head" in layers:
+        causes.append("LoRA on a tied lm_head")
+    return causes
+
+
+def last_names(paths: list[str]) -> str:
+    """Each layer has a module of the same name, which is said once."""
+    return ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
+
+
+def merged_beside(folder: Path) -> Path:
+    """A name to suggest for the merged model. It is not inside the adapter's own folder."""
+    if folder.name in ("", ".."):
+        folder = folder.resolve()
+    return Path(f"{folder}-merged")
