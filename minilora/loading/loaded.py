@@ -118,7 +118,8 @@ def load_model(
 ) -> Loaded:
     """For a command or a notebook that has no memory plan to make."""
     device = choose_device(description.config.device)
-    precision, reason = choose_precision(device, description.config.dtype)
+    fits_fp16 = description.stored.FITS_FP16
+    precision, reason = choose_precision(device, description.config.dtype, fits_fp16=fits_fp16)
     chose("compute", NAMES[precision.compute], reason)
     skeleton = make_skeleton(description, layer)
     set_compute(skeleton.model, description, device, precision.compute, longest)
