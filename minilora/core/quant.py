@@ -133,8 +133,8 @@ def times_codes(x: Tensor, codes: Tensor) -> Tensor:
 class FourBitLinear(QuantLinear):
     """W = levels[code] * absmax, with one absmax for each block of weights.
 
-    NF4's 16 levels lie in [-1, 1] at quantiles of a normal distribution, so each is used about as
-    often. The absmax values are themselves stored in 8 bits, which is "double quantisation".
+    NF4's 16 levels lie in [-1, 1] at quantiles of a normal distribution, so they are closest where
+    most weights are. The absmax values are stored in 8 bits too, which is "double quantisation".
     """
 
     def __init__(self, packed: Tensor, stats: dict[str, Tensor]) -> None:
