@@ -18,9 +18,7 @@ from torch import Tensor, nn
 import minilora
 
 MODEL = "smollm2-135m"
-DATA = (
-    Path(minilora.__file__).parent / "data/sample.jsonl"
-)  # model-written requests, and their JSON
+DATA = Path(minilora.__file__).parent / "data/sample.jsonl"  # model-written rows
 STEPS = 8
 BATCH_SIZE = 5
 LR = 2e-4
