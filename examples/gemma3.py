@@ -34,7 +34,8 @@ class Layer(nn.Module):
 
     def __init__(self, llama_layer: nn.Module, config: dict[str, Any]) -> None:
         super().__init__()
-        hidden, head_dim, eps = config["hidden_size"], config["head_dim"], config["rms_norm_eps"]
+        head_dim = config["head_dim"]
+        eps = config["rms_norm_eps"]
         self.self_attn = llama_layer.self_attn
         # attend() divides the scores by √head_dim. Gemma has its own divisor, so q makes up for it.
         q_scale = (head_dim / config["query_pre_attn_scalar"]) ** 0.5
@@ -42,7 +43,7 @@ class Layer(nn.Module):
         self.self_attn.k_norm = Norm(head_dim, eps)
         self.mlp = llama_layer.mlp
         for place in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
-            self.add_module(f"{place}_layernorm", Norm(hidden, eps))
+            self.add_module(f"{place}_layernorm", Norm(config["hidden_size"], eps))
 
     def forward(self, x: Tensor, rope: Any, attend: Any) -> Tensor:  # [tokens, hidden]
         attended = self.self_attn(self.input_layernorm(x), rope, attend)
