@@ -82,10 +82,20 @@ def test_plain_adapters_and_whole_models_get_no_note(train, flags):
     assert NOTE not in train.last.err
 
 
+def test_a_layer_with_its_own_forward_and_no_dense_is_promised_no_merge(train):
+    class Bent(minilora.LoRALinear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    train(plugins={"layer": Bent})
+    assert "Merging works only if Bent.dense()" in note_in(train.last.err)[0]
+
+
 def test_a_custom_layer_is_merged_by_what_has_its_class(train, model, data, capsys):
     train(plugins={"layer": Unstated})
     line, command = note_in(train.last.err)
     assert "custom layers (Unstated)" in line and not command.startswith("minilora ")
+    assert "dense()" not in line
 
     minilora.train(model(), data=data, layer=Unstated, steps=1, eval_fraction=0, output="own")
     _, call = note_in(capsys.readouterr().err)

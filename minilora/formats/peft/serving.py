@@ -4,13 +4,14 @@ from collections.abc import Collection
 from pathlib import Path
 
 from minilora.core.adapt import lora_layers
+from minilora.core.lora import LoRALinear
 from minilora.formats.peft.config import TOKEN_ROWS, variant_settings
 from minilora.formats.peft.save import needs_its_class, other_weights
 from minilora.models.decoder import Decoder
 
 
 def why_to_merge(model: Decoder, replaced: Collection[str]) -> str | None:
-    """A sentence for the user, or None if the servers take this model's adapter as it is."""
+    """What to tell the user, or None if the servers take this model's adapter as it is."""
     if not lora_layers(model):
         return None  # A run with no LoRA saves a whole model.
     servers = "llama.cpp, Ollama and vLLM"
@@ -20,7 +21,12 @@ def why_to_merge(model: Decoder, replaced: Collection[str]) -> str | None:
         causes = beyond_gguf(model)
     if not causes:
         return None
-    return f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
+    sentence = f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
+    for kind in {type(layer) for layer in lora_layers(model).values()}:
+        # Such a layer may not be linear at all, so the note must not promise a merge.
+        if kind.forward is not LoRALinear.forward and kind.dense is LoRALinear.dense:
+            sentence += f" Merging works only if {kind.__name__}.dense() gives its whole forward()."
+    return sentence
 
 
 def beyond_plain_lora(model: Decoder, replaced: Collection[str]) -> list[str]:
