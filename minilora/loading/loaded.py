@@ -94,8 +94,10 @@ class Loaded:
                 plugins = description.record.get("plugins", {})
                 fingerprint = self.base_fingerprint
                 write_adapter(aside, self.model, description, fingerprint, self.replaced, plugins)
-        cause = None if merged else why_to_merge(self.model, self.replaced)
-        if cause and not self._told_to_merge:  # A loop may save at every step.
+        if merged or self._told_to_merge:  # A loop may save at every step.
+            return
+        cause = why_to_merge(self.model, self.replaced)
+        if cause:
             self._told_to_merge = True
             note(f"{cause} To serve it there, {how_to_merge(self, Path(folder).expanduser())}")
 

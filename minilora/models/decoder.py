@@ -85,10 +85,14 @@ class Decoder(nn.Module):
 
     def layer_ropes(self, positions: Tensor, dtype: torch.dtype) -> list[Rope | None]:
         """Layers with the same frequencies share their angles. Without RoPE, each gets None."""
-        indices = range(len(self.layers))
-        of_layers = [self.local_frequencies.get(index, self.frequencies) for index in indices]
-        ropes = {each: angles(each, positions, dtype) for each in set(of_layers) if each}
-        return [ropes.get(each) for each in of_layers]
+        by_frequencies: dict[tuple[float, ...], Rope] = {}
+        ropes = []
+        for index in range(len(self.layers)):
+            frequencies = self.local_frequencies.get(index, self.frequencies)
+            if frequencies and frequencies not in by_frequencies:
+                by_frequencies[frequencies] = angles(frequencies, positions, dtype)
+            ropes.append(by_frequencies.get(frequencies))
+        return ropes
 
     def layer_patterns(self) -> list[AttentionPattern]:
         patterns = [self.pattern] * len(self.layers)

@@ -20,13 +20,16 @@ def make_local(
     """
     if config.get("layer_types") is not None:
         layers = listed_as_local(config["layer_types"], len(model.layers))
+    layers = list(layers)
+    if not layers:
+        return
+    model.local_windows |= dict.fromkeys(layers, window_size(config["sliding_window"]))
+
     rope = {"rope_theta": rope_theta} if rope_theta else {}
     rope |= (config.get("rope_parameters") or {}).get(LOCAL) or {}
-    for index in layers:
-        model.local_windows[index] = window_size(config["sliding_window"])
-        if rope:
-            sizes = model.sizes
-            model.local_frequencies[index] = frequencies(rope, sizes.head_dim, sizes.positions)
+    if rope:
+        own = frequencies(rope, model.sizes.head_dim, model.sizes.positions)
+        model.local_frequencies |= dict.fromkeys(layers, own)
 
 
 def listed_as_local(kinds: list[str], count: int) -> list[int]:

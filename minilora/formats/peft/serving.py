@@ -12,24 +12,27 @@ from minilora.models.decoder import Decoder
 
 def why_to_merge(model: Decoder, replaced: Collection[str]) -> str | None:
     """What to tell the user, or None if the servers take this model's adapter as it is."""
-    if not lora_layers(model):
+    layers = lora_layers(model)
+    if not layers:
         return None  # A run with no LoRA saves a whole model.
     servers = "llama.cpp, Ollama and vLLM"
-    causes = beyond_plain_lora(model, replaced)
+    causes = beyond_plain_lora(model, list(layers.values()), replaced)
     if not causes:
         servers = "llama.cpp and Ollama"
-        causes = beyond_gguf(model)
+        causes = beyond_gguf(model, layers)
     if not causes:
         return None
     sentence = f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
-    for kind in {type(layer) for layer in lora_layers(model).values()}:
+    for kind in {type(layer) for layer in layers.values()}:
         # Such a layer may not be linear at all, so the note must not promise a merge.
         if kind.forward is not LoRALinear.forward and kind.dense is LoRALinear.dense:
             sentence += f" Merging works only if {kind.__name__}.dense() gives its whole forward()."
     return sentence
 
 
-def beyond_plain_lora(model: Decoder, replaced: Collection[str]) -> list[str]:
+def beyond_plain_lora(
+    model: Decoder, layers: list[LoRALinear], replaced: Collection[str]
+) -> list[str]:
     """A server reads an A and a B for each linear, and has no place for any other tensor."""
     causes = []
     tensors, settings = other_weights(model, replaced)
@@ -44,7 +47,6 @@ def beyond_plain_lora(model: Decoder, replaced: Collection[str]) -> list[str]:
     if tables:
         causes.append(f"tables of its own ({last_names(tables)})")
 
-    layers = list(lora_layers(model).values())
     variants = variant_settings(layers[0].peft_settings)
     if needs_its_class(layers):
         causes.append(f"custom layers ({type(layers[0]).__name__})")
@@ -55,10 +57,9 @@ def beyond_plain_lora(model: Decoder, replaced: Collection[str]) -> list[str]:
     return causes
 
 
-def beyond_gguf(model: Decoder) -> list[str]:
+def beyond_gguf(model: Decoder, layers: dict[str, LoRALinear]) -> list[str]:
     """What is plain LoRA, but has no place in a GGUF file."""
     causes = []
-    layers = lora_layers(model)
     # The file holds one alpha, so the other layers would silently get a wrong scale.
     if len({layer.alpha for layer in layers.values()}) > 1:
         causes.append("more than one alpha")
