@@ -9,6 +9,7 @@ import torch
 from minilora.commands import train as train_command
 from minilora.commands.hints import Caller
 from minilora.core.lora import LoRALinear
+from minilora.data.tokenise import BLOCK_LENGTH
 from minilora.loading.description import describe
 from minilora.loading.loaded import Loaded, load_model
 from minilora.models.load import Family
@@ -23,7 +24,7 @@ from minilora.training.plugins import check_plugins
 LOAD_OPTIONS = (
     *("model", "revision", "tokenizer", "adapter", "quant", "dtype", "attention", "device"),
     *("dropout", *TEMPLATES, "system", "chat_template", "train_on", "max_length"),
-    *("answer_after", "trust_special_tokens"),
+    *("answer_after", "trust_special_tokens", "ignore_columns"),
 )
 
 
@@ -38,7 +39,8 @@ def load(
     plugins = check_plugins(layer=layer, family=family)
     config = resolve(check_arguments({"model": model, **options}, LOAD_OPTIONS, "load"))
     description = describe(config, plugins.family, chatting=True)
-    return load_model(description, plugins.layer, description.max_length, master=torch.float32)
+    longest = config.max_length or BLOCK_LENGTH  # The kernel suits these, and takes any row.
+    return load_model(description, plugins.layer, longest, master=torch.float32)
 
 
 def train(

@@ -12,6 +12,10 @@ class RunFailed(RuntimeError):
     """Good input, but the run could not finish: exit status 1."""
 
 
+class WriteFailed(RunFailed):
+    """The disk did not take a file."""
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence with a space after it, for a near miss. A far one would only mislead."""
     spellings = {option.strip("-{}").lower(): option for option in valid}

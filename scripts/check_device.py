@@ -4,13 +4,10 @@ It exits with 0 only if every check that ran has passed.
 """
 
 import argparse
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-
-A_REPORT = re.compile("# minilora's device check.*", re.DOTALL)
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -33,10 +30,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def check(options: argparse.Namespace) -> int:
-    from minilora.commands.single_file import claim_file
+    from minilora.commands.single_file import claim_file, write_file
     from minilora.errors import InputError
     from minilora.system.device import choose_device
-    from minilora.system.disk import write_text
     from minilora.system.messages import note
     from scripts.checks import report
     from scripts.checks.common import Bench
@@ -44,7 +40,7 @@ def check(options: argparse.Namespace) -> int:
 
     path = None
     if options.output is not None:
-        path = claim_file(options.output, "--output", A_REPORT, options.overwrite)
+        path = claim_file(options.output, "--output", options.overwrite)
     device = choose_device(options.device)
     checks = [one for one in all_checks(device) if any(text in one.name for text in options.only)]
     for text in options.only:
@@ -61,7 +57,7 @@ def check(options: argparse.Namespace) -> int:
             note(f"[{len(results)}/{len(checks)}] {result.status:<8}{result.name}: {result.detail}")
     text = report.page(head, results)
     if path:
-        write_text(path, text)
+        write_file(path, text)
     print(text, end="")
     return int(any(result.status == "FAILED" for result in results))
 

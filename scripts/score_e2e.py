@@ -31,7 +31,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as out:
         data = Path(folder, "rows.json")
         data.write_text(json.dumps(rows))
-        flags = ["--data", str(data), "--metric", "bleu", "--json"]
+        flags = ["--data", str(data), "--ignore-columns", "others", "--metric", "bleu", "--json"]
         status = minilora(["evaluate", *sys.argv[2:], *flags])
     if status == 0:
         print(f"BLEU {json.loads(out.getvalue())['bleu']:.1f} on {len(dict(pairs))} inputs")

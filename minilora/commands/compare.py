@@ -7,13 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from minilora.commands.ranking import Entry, is_same_test, verdict
-from minilora.commands.single_file import claim_file
-from minilora.errors import InputError, did_you_mean
+from minilora.commands.single_file import claim_file, write_file
+from minilora.errors import InputError
 from minilora.formats.run_folder import names
-from minilora.formats.run_folder.unlisted import WORKING_MARKS
 from minilora.options.config import ONE_OFF, Config, flag, options_of
 from minilora.options.toml_file import read_toml
-from minilora.system.disk import Json, write_text
+from minilora.system.disk import Json
 from minilora.system.memory import GIB
 from minilora.system.messages import note, printable
 from minilora.training.history import curve, held_out_curves, shown
@@ -30,8 +29,8 @@ def compare(folders: list[str], config: Config) -> None:
     if config.output is not None:
         if not config.output.lower().endswith(".svg"):
             raise InputError(f"--output is {config.output!r}, but is a picture. End it in .svg.")
-        picture = claim_file(config.output, "--output", WORKING_MARKS[names.PLOT], config.overwrite)
-        write_text(picture, curves_svg(panels(entries)))
+        picture = claim_file(config.output, "--output", config.overwrite)
+        write_file(picture, curves_svg(panels(entries)))
 
     differing = differing_settings(entries)
     if config.json:
@@ -54,15 +53,9 @@ def compare(folders: list[str], config: Config) -> None:
 def read_entry(folder: str) -> Entry:
     run = run_of(folder)
     if run is None:
-        path = Path(folder).expanduser()
-        inside = sorted(file.parent.name for file in path.glob(f"*/{names.SETTINGS}"))
-        if inside:
-            raise InputError(f"{folder} is no run. Name those inside it, as {path / inside[0]}.")
-        beside = [other.name for other in path.parent.glob("*") if other.name != path.name]
-        guess = "" if path.exists() else did_you_mean(path.name, beside)
         raise InputError(
-            f"{folder} is no run: it lacks {names.SETTINGS} or {names.METRICS}. {guess}Give a "
-            "folder that train wrote."
+            f"{folder} is no run: it lacks {names.SETTINGS} or {names.METRICS}. Give folders that "
+            "train wrote, as in `compare runs/*`."
         )
     stored = asdict(Config()) | read_toml(run.folder / names.SETTINGS)
     settings = {name: stored[name] for name in options_of("train")}

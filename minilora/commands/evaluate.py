@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 from minilora.commands.loss_figures import loss_figures, reference_losses
-from minilora.commands.predictions import WRITTEN, worst_rows, write_predictions
+from minilora.commands.predictions import worst_rows
 from minilora.commands.rows_to_score import choose_rows
-from minilora.commands.single_file import claim_file
+from minilora.commands.single_file import claim_file, write_file
+from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.loading.loaded import Loaded, load_model
 from minilora.options.config import Config
@@ -54,25 +55,30 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     loaded = load_model(description, plugins.layer, longest=max(examples.lengths()))
     tune_allocator(keep_freed=True)
     figures, losses = loss_figures(loaded, plugins, examples, reference)
+    readable = description.form.without_empty_block
     lines = [
-        {"prompt": question.prompt, "reference": question.reference, "loss": loss}
+        {"prompt": question.prompt, "reference": readable(question.reference), "loss": loss}
         for question, loss in zip(questions, losses, strict=True)
     ]
     if scoring:
         figures = joined(figures, score(loaded, scoring, [lines[index] for index in scored]))
 
     if path:
-        write_predictions(path, lines)
+        write_file(path, "".join(json.dumps(line) + "\n" for line in lines))
     worst = worst_rows(questions, lines, scored, metrics[0].name if metrics else None)
-    print_results(config, figures, examples.trained.count(1), f"{about}\n{worst}")
+    print_results(config, figures, examples, f"{about}\n{worst}")
     if not metrics and questions[0].prompt_ids:
         note("A loss does not show whether answers are right. For that, add --metric exact.")
 
 
-def print_results(config: Config, figures: dict[str, float], tokens: int, of_rows: str) -> None:
+def print_results(
+    config: Config, figures: dict[str, float], examples: Examples, of_rows: str
+) -> None:
+    tokens = examples.trained.count(1)
     if config.json:
         finite = {name: finite_or_none(value) for name, value in figures.items()}
-        print(json.dumps(finite | {"trained_tokens": tokens}))
+        rows = {"skipped_rows": examples.counts.skipped, "cut_rows": examples.counts.cut}
+        print(json.dumps(finite | {"trained_tokens": tokens} | rows))
     else:
         text = ", ".join(f"{name} {shown(name, value)}" for name, value in figures.items())
         print(printable(f"{text}, over {tokens:,} trained tokens"))
@@ -89,7 +95,7 @@ def predictions_path(config: Config) -> Path | None:
     sources = [Path(name).expanduser().resolve() for name in config.data + config.eval_data]
     if Path(config.predictions).expanduser().resolve() in sources:
         raise InputError(f"--predictions {config.predictions} is the data. Give another name.")
-    return claim_file(config.predictions, "--predictions", WRITTEN, config.overwrite)
+    return claim_file(config.predictions, "--predictions", config.overwrite)
 
 
 def score(loaded: Loaded, scoring: Scoring, lines: list[Json]) -> dict[str, float]:

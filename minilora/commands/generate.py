@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
+from minilora.data.built_in import NO_CHAT_FORMAT
+from minilora.data.chat import Format
 from minilora.data.conversation import Conversation, Turn
 from minilora.data.dataset import Source, each_entry
-from minilora.data.tokenizer import Tokenizer, readable
+from minilora.data.tokenizer import readable
 from minilora.errors import InputError
 from minilora.loading.data import check_token, open_prompt_files
 from minilora.loading.description import Description, describe
@@ -70,6 +72,8 @@ def read_prompts(description: Description, sources: list[Source]) -> Iterator[Pr
             if isinstance(content, str) and marker and marker in content:
                 content = content.rpartition(marker)[0] + marker
             text = content if isinstance(content, str) else readable(content.turns[-1].text)
+            if source.shape.text == "text" and not form.source.endswith(NO_CHAT_FORMAT):
+                content = Conversation([form.user_turn(text)])  # The adapter learnt to answer it.
             ids = form.prompt_ids(content)
             check_prompt(ids, max_positions)
         except InputError as error:
@@ -105,7 +109,7 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
 
     answer = ""
     with generating(loaded.model):
-        for piece in text_pieces(tokens(), loaded.tokenizer):
+        for piece in text_pieces(tokens(), loaded.description.form):
             # A program that reads the answer from a pipe needs it exactly.
             print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
             answer += piece
@@ -115,17 +119,19 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
     return answer
 
 
-def text_pieces(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+def text_pieces(tokens: Iterable[int], form: Format) -> Iterator[str]:
     """A token alone loses its spacing or is half a character, so all are decoded each time."""
     ids: list[int] = []
-    shown = ""
+    text = shown = ""
     for token in tokens:
         ids.append(token)
-        text = tokenizer.decode(ids)
-        if not text.endswith("\ufffd"):
+        decoded = form.tokenizer.decode(ids)
+        text = form.without_empty_block(decoded)
+        may_be_empty_block = "".join(decoded.split()) in "".join(form.block)
+        if not text.endswith("\ufffd") and not may_be_empty_block:
             yield text[len(shown) :]
             shown = text
-    yield tokenizer.decode(ids)[len(shown) :]
+    yield text[len(shown) :]
 
 
 def chat(loaded: Loaded, sampling: Sampling) -> None:

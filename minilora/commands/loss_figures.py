@@ -11,6 +11,7 @@ from minilora.data.examples import Examples
 from minilora.errors import InputError, RunFailed
 from minilora.loading.description import Description, describe
 from minilora.loading.loaded import Loaded, load_model
+from minilora.loading.skeleton import make_skeleton
 from minilora.system.messages import chose
 from minilora.training.distributed import World
 from minilora.training.dpo import pair_sums
@@ -18,6 +19,7 @@ from minilora.training.evaluation import evaluate_means, example_sums
 from minilora.training.passes import BEST_PASS, largest_useful_pass
 from minilora.training.past_run import PastRun
 from minilora.training.plugins import Plugins
+from minilora.training.setup.resume import check_adapter
 
 LARGEST_LOSS = 700  # Above this, the perplexity is beyond a float.
 
@@ -59,7 +61,7 @@ def reference_losses(
     if config.adapter and scored.brings_tokenizer:
         start = replace(start, tokenizer=config.tokenizer or config.adapter)
     if run:
-        of_model = ("model", "revision", "tokenizer", "add_tokens")
+        of_model = ("model", "revision", "tokenizer", "add_tokens", "quant")
         wanted = ("adapter",) if config.adapter else ("adapter", *of_model)
         start = replace(start, **run_rows.settings_of(run, wanted))
     for place in filter(None, (start.adapter, start.model)):
@@ -74,8 +76,11 @@ def reference_losses(
     description = describe(start, plugins.family)
     loaded = load_model(description, plugins.layer, longest=max(examples.lengths()))
     if run and start.adapter:  # That adapter may have been trained further since.
+        start_weights = run.progress().start_weights
+        fingerprints = make_skeleton(description, plugins.layer).adapter.fingerprints or {}
+        check_adapter(run.origin(), start.adapter, fingerprints, bool(start_weights))
         weights = dict(loaded.model.named_parameters()) | dict(loaded.model.named_buffers())
-        for name, saved in run.progress().start_weights.items():
+        for name, saved in start_weights.items():
             if name in weights and weights[name].shape == saved.shape:
                 weights[name].data.copy_(saved)
     losses, _ = example_sums(loaded.model, examples, tokens_in_a_pass(loaded, examples))

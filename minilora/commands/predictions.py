@@ -1,22 +1,10 @@
-"""What `evaluate` has to say of each example: a line in a file, and the worst few on the screen."""
-
-import json
-import re
-from pathlib import Path
+"""The worst few of the examples that `evaluate` has scored."""
 
 from minilora.data.questions import Question
-from minilora.system.disk import Json, replacing
+from minilora.system.disk import Json
 
-# This is how such a file starts.
-WRITTEN = re.compile(r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": ')
 WORST_SHOWN = 5
 LONGEST_TEXT = 200
-
-
-def write_predictions(path: Path, lines: list[Json]) -> None:
-    with replacing(path) as aside, open(aside, "w", encoding="utf-8", newline="") as file:
-        for line in lines:
-            file.write(json.dumps(line) + "\n")
 
 
 def worst_rows(

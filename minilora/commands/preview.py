@@ -24,7 +24,7 @@ LONGEST_BAR = 40
 def preview(config: Config, plugins: Plugins) -> None:
     plugins = with_objective(plugins, config)
     files = open_training_files(config, plugins.grouping)
-    description = describe(config, plugins.family, files.shapes)
+    description = describe(config, plugins.family, files.shapes, training=True)
     examples = read_split(files, description).whole
     if config.json:
         for example in examples:

@@ -24,7 +24,7 @@ class Entry:
     def metrics(self) -> list[str]:
         """An objective's own figures are not among them, since lower may be better for those."""
         functions = self.settings.get("metric plug-in")
-        return [*(functions.split(", ") if functions else ()), *self.settings["metric"]]
+        return [*(functions.split(", ") if functions else ()), *(self.settings["metric"] or ())]
 
     @property
     def seconds(self) -> float:

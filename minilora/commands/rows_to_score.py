@@ -14,7 +14,7 @@ from minilora.options.sources import resolve
 from minilora.system.disk import Json
 from minilora.training.past_run import PastRun
 from minilora.training.plugins import Plugins
-from minilora.training.setup.goals import with_objective
+from minilora.training.setup.goals import with_metric, with_objective
 
 
 class Rows(NamedTuple):
@@ -55,7 +55,10 @@ def rows_of_data(run: PastRun | None, given: Json, plugins: Plugins) -> Rows:
     config = resolve(objective_of_run(run, given, plugins) | given if run else given)
     own_plugins = with_objective(plugins, config)
     sources = open_evaluation_files(config, own_plugins.grouping)
-    description = describe(config, plugins.family, [source.shape for source in sources])
+    shapes = [source.shape for source in sources]
+    if run and all(shape.text for shape in shapes):  # It is divided as the run's own text was.
+        config = replace(config, **run_rows.settings_of(run, {"max_length"} - given.keys()))
+    description = describe(with_metric(config, own_plugins, shapes), plugins.family, shapes)
     examples = examples_from(sources, description, config.max_rows, keeps_text=True)
     about = f"These are {len(examples):,} examples"
     if not config.data:

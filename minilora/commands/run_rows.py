@@ -10,6 +10,8 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
+from minilora.data.conversation import Shared
+from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.formats.run_folder import names
@@ -20,11 +22,12 @@ from minilora.loading.data import (
     read_split,
 )
 from minilora.loading.description import Description, describe
-from minilora.options.config import TEMPLATES, Config
+from minilora.options.config import STORED_ONLY, TEMPLATES, Config
 from minilora.options.sources import resolve
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
+from minilora.training.checkpoint import CORRECTED
 from minilora.training.history import curve
 from minilora.training.past_run import PastRun
 from minilora.training.plugins import Plugins
@@ -35,19 +38,18 @@ from minilora.training.setup.goals import with_objective
 # An adapter records its format itself. These are the other settings that decide a run's rows.
 ROW_SETTINGS = (
     *("data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding"),
-    *("max_length", "train_on", "objective", "beta"),
+    *("max_length", "train_on", "objective", "beta", "ignore_columns", *STORED_ONLY),
 )
 SCORE_SETTINGS = ("metric", "max_new_tokens")
 # A whole model has these built into its chat template, where they cannot read a row's columns.
 FORMAT_SETTINGS = (
-    *("model", "revision", "tokenizer", "add_tokens", "format_version", *TEMPLATES),
+    *("model", "revision", "tokenizer", "add_tokens", *TEMPLATES),
     *("system", "chat_template", "answer_after", "trust_special_tokens"),
 )
 
 
 def settings_of(run: PastRun, wanted: Iterable[str]) -> Json:
     stored = read_toml(run.folder / names.SETTINGS)
-    stored.setdefault("format_version", 1)
     return {name: stored[name] for name in wanted if name in stored}
 
 
@@ -57,6 +59,19 @@ def reading_settings(run: PastRun, given: Json) -> Json:
         place = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
         return settings_of(run, ROW_SETTINGS) | place
     return settings_of(run, ROW_SETTINGS + FORMAT_SETTINGS)
+
+
+def as_the_run_read(
+    run: PastRun, config: Config, plugins: Plugins, shapes: list[Shape]
+) -> Description:
+    origin = run.origin()
+    # An adapter has the format that its run chose. For a whole model, it is chosen again.
+    chooses = not config.adapter
+    description = describe(config, plugins.family, shapes, today=origin.date, training=chooses)
+    description.form.shared = replace(
+        Shared(**origin.shared), thinking=description.form.shared.thinking
+    )
+    return description
 
 
 def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examples, Description]:
@@ -73,16 +88,20 @@ def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examp
     if config.eval_data:  # Then the training files are not needed.
         sources = open_held_out_files(config, plugins.grouping)
         shapes = [source.shape for source in sources]
-        description = describe(config, plugins.family, shapes, today=origin.date)
+        description = as_the_run_read(run, config, plugins, shapes)
         held_out = examples_from(sources, description, keeps_text=True)
     else:
         files = open_training_files(config, plugins.grouping)
-        description = describe(config, plugins.family, files.shapes, today=origin.date)
+        description = as_the_run_read(run, config, plugins, files.shapes)
         held_out = read_split(files, description, keeps_text=True).held_out
 
     if not origin.data:
         note("Warning: the run's checkpoint is gone, so nothing shows that its rows are the same.")
-    elif held_out.fingerprint() != origin.data["held-out"]:
+    elif held_out.fingerprint() == origin.data["held-out"]:
+        pass
+    elif origin.may_be_corrected(held_out):
+        note(CORRECTED)
+    else:
         raise InputError(
             f"These are not the rows that the run in {run.folder} held out. Its data has changed, "
             "or a flag or a missing plug-in gives other tokens. Undo that, or give the rows to "
@@ -95,14 +114,13 @@ def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examp
 def overlap(run: PastRun, given: Json, plugins: Plugins, examples: Examples) -> str:
     """How many of `examples` the run trained on, as the end of a sentence about them."""
     note("The run's own data is read too, to see which of these rows it trained on.")
-    weights = Path(given.get("adapter") or given["model"]).expanduser()
-    is_best = weights.resolve() != run.folder.resolve()
+    steps = run.step_of(given.get("adapter") or given["model"])
     with redirect_stderr(io.StringIO()):  # What it says of the run's rows would read as of these.
         found = read_training(run, given, plugins)
         if found is None:
             return "of which an unknown number were trained on: the run's data has changed or gone"
         training, config = found
-        reached = training.subset(sorted(groups_reached(run, config, training, is_best)))
+        reached = training.subset(sorted(groups_reached(config, training, steps)))
 
     in_training = count_among(examples, training)
     trained_on = count_among(examples, reached)
@@ -124,20 +142,18 @@ def read_training(run: PastRun, given: Json, plugins: Plugins) -> tuple[Examples
             config = resolve(settings | {"data": data})
             grouping = with_objective(plugins, config).grouping
             files = open_training_files(config, grouping)
-            origin = run.origin()
-            description = describe(config, plugins.family, files.shapes, today=origin.date)
+            description = as_the_run_read(run, config, plugins, files.shapes)
             training = read_split(files, description).training
         except InputError:
             continue
-        if training.fingerprint() == origin.data.get("training"):
+        if training.fingerprint() == run.origin().data.get("training"):
             return training, config
     return None
 
 
-def groups_reached(run: PastRun, config: Config, training: Examples, is_best: bool) -> set[int]:
+def groups_reached(config: Config, training: Examples, steps: int) -> set[int]:
     """Weights that were saved within the first epoch have seen only some of the training set."""
-    steps = run.best_step() if is_best else run.last_step
-    hyper = hyperparameters(replace(config, steps=max(1, steps)), training.group_count)
+    hyper = hyperparameters(replace(config, steps=max(1, steps), lr=0), training.group_count)
     reached: set[int] = set()
     for step in range(1, steps + 1):
         reached.update(step_indices(hyper, training.group_count, step))

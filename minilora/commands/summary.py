@@ -31,6 +31,8 @@ from minilora.training.setup.decide import Setup
 from minilora.training.setup.goals import automatic_rate
 from minilora.training.setup.start import add_trained_tokens
 
+ALL_OVERFLOWED = "every step overflowed while the loss scale settled. Train for more --steps."
+
 
 def print_plan(setup: Setup, plan: Plan) -> None:
     model = setup.skeleton.model
@@ -73,7 +75,13 @@ def sample_answer_of(setup: Setup, loaded: Loaded) -> str | None:
 
 
 def print_summary(
-    setup: Setup, plan: Plan, step: int, answer: str | None, folder: Path, caller: Caller
+    setup: Setup,
+    plan: Plan,
+    step: int,
+    answer: str | None,
+    earlier: dict[str, tuple],
+    folder: Path,
+    caller: Caller,
 ) -> None:
     print_notes(setup, plan, step)
     better = better_than_last(setup)
@@ -85,6 +93,7 @@ def print_summary(
         note(f"{cause} To serve it there, merge it:\n  {command}")
     if setup.config.json:
         result = {"output": str(folder), "best": str(best_folder), "steps": step}
+        result |= {f"earlier_{name}": now for name, (_, now) in earlier.items()}
         print(json.dumps(result | last_figures(setup)))
         return
 
@@ -97,6 +106,9 @@ def print_summary(
         lines["Answer before"] = repr(setup.progress.answer_before or "")
         lines["Answer after"] = repr(answer)
     lines |= figure_lines(setup, step)
+    for name, (then, now) in earlier.items():
+        text = f"{shown(name, then)} before, {shown(name, now)} after"
+        lines[f"Earlier {name}"] = f"{text}, on the rows that the earlier run held out"
     lines[option.capitalize()] = str(folder)
     if better:
         lines["Better"] = f"{best_folder}: {better}"
@@ -132,7 +144,7 @@ def print_notes(setup: Setup, plan: Plan, step: int) -> None:
         wanted = f"better {setup.first_metric}" if setup.first_metric else "lower held-out loss"
         note(f"Stopped at step {step}: no {wanted} for --patience steps.")
     if not curve(history, "grad_norm"):
-        note("Warning: every step overflowed while the loss scale settled. Train for longer.")
+        note(f"Warning: {ALL_OVERFLOWED}")
         return
     auto_lr, _ = automatic_rate(setup.description)
     diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr, auto_lr, stopped_early)

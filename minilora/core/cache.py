@@ -90,10 +90,10 @@ class Cache:
 
 def attend_after_prefix(q: Tensor, shared: Tensor, own: Tensor, mask: Tensor) -> Tensor:
     """Attention over the prefix and then a row's own keys, with no copy of the prefix for a row."""
-    dtype = torch.float32 if q.dtype == torch.float16 else q.dtype  # Scores can overflow in fp16.
-    shared_k, shared_v = shared[:, 0].to(dtype)  # each [kv_heads, prefix, head_dim]
-    own_k, own_v = own.to(dtype)  # each [rows, kv_heads, filled, head_dim]
-    queries = q.to(dtype) * q.shape[-1] ** -0.5  # [rows, kv_heads, group, head_dim]
+    # All of it is fp32, since large scores overflow in fp16 and lose their differences in bf16.
+    shared_k, shared_v = shared[:, 0].float()  # each [kv_heads, prefix, head_dim]
+    own_k, own_v = own.float()  # each [rows, kv_heads, filled, head_dim]
+    queries = q.float() * q.shape[-1] ** -0.5  # [rows, kv_heads, group, head_dim]
     # The letters are row, KV head, group, key and dimension.
     on_shared = torch.einsum("rhgd,hkd->rhgk", queries, shared_k)
     on_own = queries @ own_k.mT

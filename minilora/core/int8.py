@@ -52,7 +52,9 @@ def int8_matmul(x: Tensor, codes: Tensor) -> Tensor:
 
 def integer_product(a: Tensor, b: Tensor) -> Tensor:
     """int8 [rows, width] @ int8 [width, columns] -> int32 [rows, columns]."""
-    if not a.is_cpu or len(a) > 128 or not takes_unsigned():
+    if not a.is_cpu:  # cuBLAS promises this product only if b is stored a column at a time.
+        return torch._int_mm(a, b.T.contiguous().T)
+    if len(a) > 128 or not takes_unsigned():
         return torch._int_mm(a, b)
     # VNNI multiplies unsigned by signed bytes. torch makes up for a signed `a` by reading all of
     # `b` once more, which for a few rows is slower than this: a b = (a + 128) b - (0 + 128) b.
@@ -98,7 +100,7 @@ def multiplies_int8(device: torch.device) -> bool:
     a = (torch.arange(64 * 64, device=device) % 253 - 126).view(64, 64).to(torch.int8)
     try:
         rows = a[:37]  # A pass has any number of tokens, and seldom a round one.
-        products = [(torch._int_mm(rows, b), rows.double() @ b.double()) for b in (a, a.T)]
+        products = [(integer_product(rows, b), rows.double() @ b.double()) for b in (a, a.T)]
     except (RuntimeError, AttributeError):
         return False
     return all(torch.equal(found.double(), exact) for found, exact in products)

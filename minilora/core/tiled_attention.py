@@ -63,12 +63,13 @@ def plan_calls(
         keys = tile.key_ranges()
         mask = None
         if own_kernel:
-            mask = torch.where(tile.unseen(), -torch.inf, 0).to(dtype)  # [queries, last keys]
+            mask = torch.where(tile.unseen(), -torch.inf, 0)  # [queries, last keys]
         elif not tile.is_whole_row:
             positions = rows.positions[None]  # [1, slots]
             key_positions = gather(positions, keys)[0]
             mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
-            unseen = tile.unseen().to(mask.device, non_blocking=True)
+            # A Mac could read the copy's source after it has been freed, unless we wait.
+            unseen = tile.unseen().to(mask.device, non_blocking=mask.is_cuda)
             mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
         calls.append(Call(slice(tile.start - start, tile.end - start), keys, mask))
     return calls
@@ -84,11 +85,11 @@ class TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[Call]) -> Tensor:
-        _, kv_heads, head_dim = k.shape
+        kv_heads = k.shape[1]
         result = q.new_empty(q.shape)
         out = by_kv_head(result, kv_heads)
         q = by_kv_head(q, kv_heads)
-        k = k.transpose(0, 1) * head_dim**-0.5  # [kv_heads, slots, d]
+        k = k.transpose(0, 1)  # [kv_heads, slots, d]
         v = v.transpose(0, 1)
         kept = []
         for call in calls:
@@ -122,6 +123,7 @@ class TiledAttention(torch.autograd.Function):
             grad_q[:, :, call.queries] = (grad_scores @ keys).view_as(tile)
             add_to_keys(grad_k, call.keys, grad_scores.mT @ queries)
             add_to_keys(grad_v, call.keys, weights.mT @ grad_out)
+        result *= head_dim**-0.5
         grad_k *= head_dim**-0.5
         return result, grad_k.transpose(0, 1).to(k.dtype), grad_v.transpose(0, 1).to(v.dtype), None
 
@@ -143,9 +145,11 @@ def take(x: Tensor, call: Call) -> Tensor:
 def tile_weights(queries: Tensor, keys: Tensor, call: Call) -> Tensor:
     assert call.mask is not None
     count, masked_keys = call.mask.shape
-    scores = queries @ keys.mT  # [kv_heads, group * queries, keys]
+    # Scores are fp32. In Qwen 2 they run into the thousands, where bf16 has steps of 8 and more.
+    scaled = keys.float() * keys.shape[-1] ** -0.5
+    scores = queries.float() @ scaled.mT  # [kv_heads, group * queries, keys]
     scores.unflatten(1, (-1, count))[..., -masked_keys:].add_(call.mask)
-    return scores.softmax(dim=-1)
+    return scores.softmax(dim=-1).to(keys.dtype)
 
 
 def add_to_keys(total: Tensor, keys: list[slice], values: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What to say of rows whose shape is unknown. Flags are suggested only when they are safe.
+"""Rows that cannot be read as they are, and their flags, which are given only when they are safe.
 
 A user pastes the advice and trusts the result, so a wrong guess is worse than none.
 """
@@ -9,8 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from minilora.data import dialects
+from minilora.data.conversation import Conversation
+from minilora.data.dialects import Shape, first_of
 from minilora.data.row import Row, listed
 from minilora.data.templates import Templates
+from minilora.data.values import as_text
 from minilora.errors import InputError, did_you_mean
 
 # fmt: off
@@ -19,14 +22,37 @@ ASKING = {
     *dialects.PROMPTS, *dialects.EXTRAS, "inputs", "query", "source", "src", "problem", "task",
     "text", "sentence", "article", "document",
 }
-LABELS = {"label", "labels", "category", "class", "intent", "sentiment", "target", "summary"}
 ANSWERING = {
-    *dialects.ANSWERS, *LABELS, "outputs", "targets", "tgt", "reply", "solution", "chosen", "ref",
-    "reference", "translation",
+    *dialects.ANSWERS, *dialects.LABELS, "labels", "target", "summary", "outputs", "targets", "tgt",
+    "reply", "solution", "chosen", "ref", "reference", "translation",
 }
 UNWANTED = {"rejected", "wrong", "incorrect", "bad", "negative", "distractor"}
 BOOKKEEPING = {"id", "idx", "index", "uuid", "unnamed", "url", "date", "timestamp", "score"}
 # fmt: on
+# An unused column is known by the last word of its name. These only say where a row comes from.
+ABOUT_THE_ROW = re.compile(
+    r"""(.*[^a-z])?
+    ( (q|u|uu|gu|p)?id | idx | index | key | hash | sha | no | num | number | row | line | unnamed
+    | source | origin | dataset | corpus | dump | url | link | file | filename | path | page
+    | title | author | annotator | model | generator | licen[cs]e | version | meta | metadata
+    | date | time | timestamp | year | at | created | updated | score | count | length
+    | split | subset | set | partition | fold
+    )s?[^a-z]* | [^a-z]* | lang | language | __index_level_0__ | parallel_tool_calls | tool_choice
+    """,
+    re.VERBOSE,
+)
+# These hold a further answer or a class. Beside a plain text, that may be the very thing to learn.
+ABOUT_THE_ANSWER = re.compile(
+    rf"""(.*[^a-z])?
+    ( {"|".join(ANSWERING | UNWANTED)} | preferred | expected | gold | pair
+    | topic | subject | domain | tag | type | kind | level | difficulty | rating | quality
+    | note | comment
+    )s?([^a-z]+[a-z]?)? | (response|output|completion|chosen|rejected)[^a-z].*
+    """,
+    re.VERBOSE,
+)
+CHOICES = re.compile(r".*(option|choice|ending|candidate).*|(op|ans|answer)?[^a-z]?[a-e]")
+NUMBER_OR_CODE = re.compile(r"(?=.*\d)[\w.:+-]{1,64}", re.ASCII)
 TOKEN_COLUMNS = {"input_ids", "token_ids", "attention_mask"}
 FIT_FOR_A_TEMPLATE = re.compile(r'[^{}\[\]:!"\\]{1,80}')
 MOST_FIELDS = 100
@@ -50,7 +76,7 @@ def unknown_shape(row: Row, templates: Templates, keeps_format: KeepsFormat) -> 
             "shows which tokenizer made them. Give the text that they were made from."
         )
     flags = None if any(templates) else suggested_flags(row, keeps_format)
-    if all(side in row.columns for side in dialects.SIDES):
+    if dialects.sides_of(row.columns):
         remedy = "To train on that preference, add --objective dpo."
         if flags:
             remedy += f" To train on the chosen answers alone, add:\n  {flags}"
@@ -63,17 +89,37 @@ def unknown_shape(row: Row, templates: Templates, keeps_format: KeepsFormat) -> 
     return row.error(f"the columns {found} are no known shape. To read them, add:\n  {flags}")
 
 
-def unused_label(row: Row, keeps_format: KeepsFormat) -> str | None:
-    """A warning for rows of plain text that look like a task: a text, and its class."""
-    labels = [name for name in row.columns if name != "text" and words(name) & ANSWERING]
-    if not labels:
-        return None
-    warning = f"Warning: the text is trained whole, and {listed(labels)} not at all."
-    pair = row._replace(columns={name: row.columns[name] for name in ("text", *labels)})
-    flags = suggested_flags(pair, keeps_format)
-    if flags is None:
-        return f"{warning} To train one as the answer, name it in templates: see docs/data.md."
-    return f"{warning} To train it as the answer, add:\n  {flags}"
+def could_matter(name: str, row: Row, found: Conversation | str) -> bool:
+    """Could this unused cell change what should be learnt from `found`, which its row gave?"""
+    text = as_text(row.columns[name]).strip()
+    if text in ("", "[]", "{}") or ABOUT_THE_ROW.fullmatch(name):
+        return False
+    if isinstance(found, str) or CHOICES.fullmatch(name):
+        return True
+    if ABOUT_THE_ANSWER.fullmatch(name) or NUMBER_OR_CODE.fullmatch(text):
+        return False
+    if name == "text" and first_of(("input", *dialects.CHATS), row.columns):
+        return False  # It is the whole row written out, as in Alpaca's own files.
+    # Many data sets give the prompt again, or the whole row as one text.
+    is_in_prompt = any(text in turn.text for turn in found.turns if turn.role != "assistant")
+    return not is_in_prompt and not all(turn.text.strip() in text for turn in found.turns)
+
+
+def would_be_lost(
+    names: list[str], row: Row, shape: Shape, keeps_format: KeepsFormat
+) -> InputError:
+    remedy = ""
+    if shape.text:
+        flags = suggested_flags(row, keeps_format)
+        remedy = f"To train a prompt and its answer, add:\n  {flags}\n" if flags else ""
+    elif not shape.chat and not shape.has_turns and all(map(FIT_FOR_A_TEMPLATE.fullmatch, names)):
+        asking = [shape.prompt, *filter(row.columns.get, dialects.EXTRAS), *names]
+        flags = template_flags(asking, str(shape.answer), keeps_format)
+        remedy = f"To put it in the prompt, add:\n  {flags}\n"
+    return InputError(
+        f"what is in {listed(names)} would not be used, and it could change what should be learnt. "
+        f"{remedy}To leave it out, add:\n  {shlex.join(['--ignore-columns', *names])}"
+    )
 
 
 def suggested_flags(row: Row, keeps_format: KeepsFormat) -> str | None:
@@ -99,11 +145,15 @@ def suggested_flags(row: Row, keeps_format: KeepsFormat) -> str | None:
         return None
     if any(" " in str(fields[name]).strip() for name in others):
         return None  # It is more than a word, so the answer may depend on it.
+    return template_flags(prompts, answers[0], keeps_format)
 
+
+def template_flags(prompts: list, answer: str, keeps_format: KeepsFormat) -> str:
     format_flags = keeps_format()
     prompt = "\\n".join(f"{{{field}}}" for field in prompts) + ("" if format_flags else "\\n")
-    answer = f"{{{answers[0]}}}"
-    return shlex.join(["--prompt-template", prompt, "--response-template", answer, *format_flags])
+    if answer not in dialects.ANSWERS:  # One that is detected keeps its reasoning, too.
+        format_flags = ["--response-template", f"{{{answer}}}", *format_flags]
+    return shlex.join(["--prompt-template", prompt, *format_flags])
 
 
 def words(name: str) -> set[str]:

@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from minilora.data import version1
 from minilora.data.chat import Format
 from minilora.data.conversation import Conversation, Events, Turn
 from minilora.data.jinja import MARK, Render
@@ -18,6 +17,7 @@ from minilora.data.survival import check_answer, check_prompt, holds
 from minilora.system.disk import Json
 
 Pieces = list[str]  # untrained text, an answer, untrained text, an answer, ... untrained text
+FEW_ANSWERS = 8
 UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
@@ -43,32 +43,45 @@ def mark_answers(
     turns = chat.turns
     messages = write_messages(turns, form.manner)
     render = form.renderer(chat.tools, thinking=any(turn.reasoning for turn in turns))
-    is_old = form.wording.version_1 and not any(turn.calls or turn.reasoning for turn in turns)
     marked = Marked()
     texts = marked.texts
     covered = ""  # what the pieces of the last text spell so far
     rendered = ""
     checked = 0  # how many turns were seen in a prompt
+    whole = render(messages, False) if len(wanted) > FEW_ANSWERS else ""
+
+    def split(some: list[Json], index: int) -> tuple[str, str, str]:
+        """The text of `some` messages, and the prompt and answer of their last, turn `index`."""
+        text = render(some, False)
+        prompt, answer = split_turn(form, render, some, text)
+        answer = with_block(form.manner.block, prompt, answer, turns[index])
+        return text, prompt, up_to_end(form, answer)
+
     for index in wanted:
         turn = turns[index]
-        rendered = render(messages[: index + 1], False)
-        if is_old:
-            prompt, answer = version1.split_turn(render, messages[: index + 1], rendered)
-        else:
-            prompt, answer = split_turn(form, render, messages[: index + 1], rendered)
-            answer = with_block(form.manner.block, prompt, answer, turn)
+        is_stable = covered and whole.startswith(covered)
+        if is_stable:
+            # Rendering all earlier turns for each answer takes quadratic time. So we render only
+            # the chat's opening and the turns since the last answer, and hold that to the whole.
+            opening = messages[: wanted[0]]
+            _, prompt, answer = split([*opening, messages[checked]], checked)
+            before = prompt + answer
+            rendered, prompt, answer = split(opening + messages[checked : index + 1], index)
+            rendered = covered + rendered.removeprefix(before)
+            prompt = covered + prompt.removeprefix(before)
+            is_stable = whole.startswith(prompt + answer)
+        if not is_stable:
+            rendered, prompt, answer = split(messages[: index + 1], index)
         if is_too_long(prompt):
             marked.is_cut = True
             rendered = prompt
             # A template drops the reasoning of old tool calls, so a later prompt may be shorter.
-            if any(earlier.calls or earlier.extras for earlier in turns[:index]):
+            if not is_stable and any(earlier.calls or earlier.extras for earlier in turns[:index]):
                 continue
             break
 
-        answer = up_to_end(form, answer)
-        if not is_old:
-            check_prompt(turns[checked:index], prompt, events)
-            check_answer(turn, answer, form.source, events)
+        check_prompt(turns[checked:index], prompt)
+        check_answer(turn, answer, form.source, events)
         checked = index
         if not texts or not prompt.startswith(covered):
             texts.append([])

@@ -21,6 +21,7 @@ LITERAL = r"""{%- for m in messages %}
 {%- endfor %}"""
 # This ends the format of a run on plain text, so that a later run on chats knows to choose anew.
 NO_CHAT_FORMAT = "{#- trained on plain text #}"
+REASONS = "{#- trained to reason #}"  # In a merged template, this gives its answers more room.
 # For a model with no template of its own.
 PLAIN = r"""{%- for m in messages %}
 {{- '' if loop.first else '\n\n' }}{{ '### ' + m.role.capitalize() + ':\n' + m.content }}
@@ -60,24 +61,25 @@ def choose_template(
     tokenizer: Tokenizer,
     shapes: list[Shape],
     *,
+    no_roles: tuple[str, ...],
     openers: list[str],
     has_row_templates: bool,
     has_system: bool,
     has_adapter: bool,
     chatting: bool,
-    version_1: bool,
+    opens_with_space: bool,
 ) -> tuple[str, str]:
     """The template's source and the reason, for data of these shapes or for a live chat."""
     literal = opening(tokenizer, openers) + LITERAL
     plain = opening(tokenizer) + PLAIN
-    if version_1:  # It wrote no space after BOS.
+    if not opens_with_space:
         literal = BOS * bool(tokenizer.bos) + LITERAL
         plain = BOS * bool(tokenizer.bos) + PLAIN
     own = tokenizer.chat_template
     file = template_file(choice)
     has_turns = any(not shape.text for shape in shapes)
-    if own and own.endswith(NO_CHAT_FORMAT) and (has_turns or choice == "tools"):
-        note("This model was trained on plain text, which chose no chat format.")
+    if own and own.endswith((NO_CHAT_FORMAT, LITERAL) if choice == "tools" else no_roles):
+        note("This model was trained on text with no roles, which chose no chat format.")
         own = tokenizer.original_template
 
     if choice == "model" and not own:

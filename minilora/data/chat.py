@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from minilora.data.built_in import NO_CHAT_FORMAT
+from minilora.data.built_in import NO_CHAT_FORMAT, REASONS
 from minilora.data.conversation import Conversation, Events, Shared, Turn, escaped
 from minilora.data.jinja import ChatTemplate, Render
 from minilora.data.manner import ANSWER, QUESTION, THOUGHT, TOOL, attempt, find_manner
-from minilora.data.messages import with_reasoning_apart, write_messages
-from minilora.data.survival import check_places
+from minilora.data.messages import THINK, with_reasoning_apart, write_messages
+from minilora.data.survival import check_places, check_prompt
 from minilora.data.templates import Templates
 from minilora.data.tokenizer import Tokenizer
 from minilora.errors import InputError
@@ -25,7 +25,6 @@ class Wording:
     answer_after: str
     trusts_special_tokens: bool
     today: datetime  # Some templates write the date, which must not move under a run.
-    version_1: bool
 
 
 class Format:
@@ -40,7 +39,9 @@ class Format:
 
         named_eos = tokenizer.special.get(tokenizer.roles.get("eos_token", ""))
         if named_eos is not None:
-            stops = [named_eos, *stops]
+            # Some configs name an id that is ordinary text in this tokenizer, such as "#".
+            added = [stop for stop in stops if tokenizer.decode([stop]) in tokenizer.added]
+            stops = [named_eos, *added]
         if not stops:
             raise InputError("The model names no EOS. Set eos_token in tokenizer_config.json.")
         self.eos = tokenizer.decode(stops[:1])
@@ -49,6 +50,9 @@ class Format:
             tokens["bos_token"] = tokenizer.bos
         self.template = ChatTemplate(source, wording.today, tokens)
         self.manner = find_manner(self.template)
+        self.block = self.manner.block or THINK
+        prompt = attempt(self.template, self.manner, Conversation([QUESTION]), prompt=True)
+        self.opens_block = prompt.rstrip().endswith(self.block.opener)
 
         self.closing, end_of_turn = self.find_end_of_turn()
         if end_of_turn:
@@ -72,21 +76,21 @@ class Format:
         thought = attempt(self.template, self.manner, Conversation([QUESTION, THOUGHT]))
         inside = thought.partition(THOUGHT.reasoning)[2].partition(THOUGHT.text)[0]
         for token in self.tokenizer.spelling.findall(closing):
-            if token not in inside or self.wording.version_1:
+            if token not in inside:
                 return closing, token
         return closing, None
 
     def prepare(self, chat: Conversation, events: Events) -> Conversation:
-        """The chat with its system turn, and with its reasoning where this template wants it."""
-        if self.wording.system:
-            chat = chat.with_system(self.escape(self.wording.system))
+        """The chat with its system turn and tools, and its reasoning where this template has it."""
+        chat = chat.with_system(self.escape(self.shared.system or self.wording.system))
+        chat = replace(chat, tools=chat.tools or escaped(self.shared.tools, self.escape))
         check_places(chat, self.manner, self.source, events)
         turns = []
         for turn in chat.turns:
-            if turn.role == "assistant" and not self.manner.reasoning:
-                turn.reasoning = ""
-            elif turn.role == "assistant" and not self.wording.version_1:
+            if turn.role == "assistant" and (self.manner.reasoning or turn.reasoning):
                 turn = with_reasoning_apart(turn, self.manner)
+            if turn.reasoning and not self.manner.reasoning:  # So it opens the answer's text.
+                turn = replace(turn, text=THINK.around(turn.reasoning) + turn.text, reasoning="")
             turns.append(turn)
         return Conversation(turns, chat.tools)
 
@@ -117,6 +121,21 @@ class Format:
             text = text.removesuffix(end)
         return text
 
+    @property
+    def may_reason(self) -> bool:
+        return self.shared.thinking or self.block.closer in self.source or REASONS in self.source
+
+    def without_empty_block(self, answer: str) -> str:
+        """Some templates have the model open and close its reasoning even where it has none."""
+        thought, closer, rest = answer.partition(self.block.closer)
+        return rest.lstrip() if closer and thought.strip() in ("", self.block.opener) else answer
+
+    def final_answer(self, answer: str) -> str:
+        """What follows the reasoning. It is empty if that never ended."""
+        thought, closer, rest = self.without_end(answer).partition(self.block.closer)
+        reasons = closer or self.opens_block or thought.lstrip().startswith(self.block.opener)
+        return (rest if reasons else thought).strip()
+
     def with_end(self, text: str) -> str:
         """A plain text that ends in one end token: its own, or else EOS."""
         body = self.without_end(text)
@@ -144,9 +163,8 @@ class Format:
         """What generation feeds in. A string is plain text to go on from."""
         if isinstance(chat, str):
             return self.tokenizer.encode(self.with_bos(chat))
-        shared = self.shared
-        chat = chat.with_system(self.escape(shared.system))
-        chat = replace(chat, tools=chat.tools or escaped(shared.tools, self.escape))
         chat = self.prepare(chat, [])
-        render = self.renderer(chat.tools, shared.thinking)
-        return self.tokenizer.encode(render(write_messages(chat.turns, self.manner), True))
+        render = self.renderer(chat.tools, self.shared.thinking)
+        prompt = render(write_messages(chat.turns, self.manner), True)
+        check_prompt(chat.turns, prompt)
+        return self.tokenizer.encode(prompt)

@@ -1,5 +1,7 @@
 """A row -> the texts to encode, and which parts of them are trained."""
 
+import re
+import shlex
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -10,17 +12,32 @@ from minilora.data.chat import Format
 from minilora.data.conversation import Conversation, Events, Shared
 from minilora.data.dataset import Source
 from minilora.data.encode import clip, overflow
+from minilora.data.messages import THINK
 from minilora.data.row import Row
-from minilora.data.shapes import is_marked_bad
-from minilora.data.tokenizer import BREAK
+from minilora.data.shapes import reason_to_leave_out
+from minilora.data.tokenizer import BREAK, readable
 from minilora.errors import InputError
+
+# It starts with the header of a turn, and ends by inviting the assistant's.
+RENDERED = re.compile(
+    r"""\s*(<[^<>\s]+>\s*){0,3} (\[INST\] | <[^<>\s]+>(system|user) | <[|｜](system|user))
+    .* (\[/INST\] | [>|｜](assistant|model)\b).{0,40}\Z""",
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Limits:
     max_length: int
+    cuts: bool  # If not, a row with an answer is skipped when it is longer.
     train_on: str  # response, last or all
     keeps_text: bool = False  # A metric or a list of the worst rows needs it beside the tokens.
+
+    @property
+    def too_long(self) -> str:
+        if self.cuts:
+            return f"the prompt fills --max-length {self.max_length}"
+        return f"longer than {self.max_length:,} tokens"
 
 
 @dataclass(slots=True)
@@ -30,6 +47,7 @@ class Content:
     plain: str = ""
     texts: list[Pieces] = field(default_factory=list)
     prompts: list[int] = field(default_factory=list)  # as in Marked
+    asked: tuple[str, str] | None = None  # its first prompt and all of them, as the user wrote them
     whole: Marked | None = None  # the texts before they were clipped, if they are to be kept
     is_cut: bool = False
     trains: str = "marked"  # or "all", or "unmarked"
@@ -44,17 +62,30 @@ class Content:
 def content_of(row: Row, source: Source, form: Format, limits: Limits, events: Events) -> Content:
     shape = source.shape
     try:
-        if is_marked_bad(row, shape, events):
-            return skipped("marked as not to be trained", events)
+        reason = reason_to_leave_out(row, shape, source.want)
+        if reason:
+            return skipped(reason, events)
         found = source.reading.read(row, shape, form.escape, events)
         if isinstance(found, str):
             return from_text(found, form, limits, events)
         asked = shape.chat or any(turn.text.strip() for turn in found.turns if turn.role == "user")
         if not asked and not shape.has_turns:
             return skipped("no prompt or text", events)
+        if shape.prompt:
+            check_not_rendered(found.turns[0].text, shape.columns[0], form)
         return from_chat(found, form, limits, events)
     except InputError as error:
         raise row.error(str(error)) from None
+
+
+def check_not_rendered(prompt: str, column: str, form: Format) -> None:
+    is_left_alone = LITERAL in form.source and BREAK not in prompt
+    if RENDERED.match(readable(prompt)) and not is_left_alone:
+        flags = ["--prompt-template", f"{{{column}}}", "--chat-template", "none"]
+        raise InputError(
+            "its prompt has been through a chat template already. Give the bare question, or to "
+            f"train it just as it is, add:\n  {shlex.join(flags)} --trust-special-tokens"
+        )
 
 
 def skipped(reason: str, events: Events) -> Content:
@@ -78,6 +109,7 @@ def from_text(text: str, form: Format, limits: Limits, events: Events) -> Conten
     marked = Marked([[prompt, form.with_end(answer), ""]], [hash(prompt)], [[asked]])
     content = clipped(marked, form, limits, "all" if limits.train_on == "all" else "marked")
     content.sample = answer
+    content.asked = (asked, asked)
     if limits.keeps_text:
         content.whole = marked
     return content
@@ -87,6 +119,8 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
     for turn in chat.turns:
         if turn.role == "assistant":  # The template adds the end token.
             turn.text = form.without_end(turn.text)
+    prompts = [turn.text.strip() for turn in chat.turns if turn.role != "assistant"]
+    first = next((turn.text for turn in chat.turns if turn.role == "user"), "")
     chat = form.prepare(chat, events)
     turns = chat.turns
     wanted = [index for index, turn in enumerate(turns) if turn.is_trained]
@@ -98,7 +132,10 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
     if limits.train_on == "last":
         wanted = wanted[-1:]
     if len(turns) > 3 and LITERAL in form.source and not any(form.wording.templates):
-        events.append("Warning: with several turns, which this format joins with no roles")
+        raise InputError(
+            "it has several turns, and this format would join them with no roles. Add "
+            "--chat-template none for ### User / ### Assistant turns, or give a chat template."
+        )
 
     def is_too_long(prompt: str) -> bool:
         return overflow(prompt, form.tokenizer, limits.max_length) is not None
@@ -107,7 +144,7 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
     marked = mark(wanted)
     of_wanted = marked
     trains = "all" if limits.train_on == "all" else "marked"
-    if trains == "all" and excluded and not form.wording.version_1:
+    if trains == "all" and excluded:
         # We mark the excluded answers instead, and train the rest. That takes one whole text.
         trains = "marked"
         whole = mark(sorted(wanted + excluded))
@@ -117,12 +154,14 @@ def from_chat(chat: Conversation, form: Format, limits: Limits, events: Events) 
             )
             trains = "unmarked"
     if not marked.texts:
-        return skipped(f"the prompt fills --max-length {limits.max_length}", events)
+        return skipped(limits.too_long, events)
 
     content = clipped(marked, form, limits, trains)
     if limits.keeps_text:
         content.whole = of_wanted
-    content.shared = Shared(chat.system, chat.tools, any(turn.reasoning for turn in turns))
+    reasons = any(turn.reasoning or THINK.closer in turn.text for turn in turns if turn.is_answer)
+    content.shared = Shared(chat.system, chat.tools, reasons)
+    content.asked = (first, "\n".join(prompts)) if first else None
     content.sample = turns[wanted[-1]].text
     if BREAK in "".join(chain.from_iterable(content.texts)):
         events.append(

@@ -29,8 +29,7 @@ class Turn:
 
     @property
     def is_answer(self) -> bool:
-        calls = self.calls or self.extras.get("tool_calls")  # Version 1 kept them as they came.
-        return self.role == "assistant" and bool(self.text.strip() or self.reasoning or calls)
+        return self.role == "assistant" and bool(self.text.strip() or self.reasoning or self.calls)
 
     @property
     def is_trained(self) -> bool:
@@ -70,9 +69,15 @@ class Shared:
     tools: list[Json] | None = None
     thinking: bool = False  # whether any answer had reasoning
 
+    def after(self, earlier: "Shared") -> "Shared":
+        """Rows that bring none of their own were trained with an earlier adapter's."""
+        return Shared(
+            system=self.system or earlier.system,
+            tools=self.tools or earlier.tools,
+            thinking=self.thinking or earlier.thinking,
+        )
+
     def narrowed(self, other: "Shared") -> "Shared":
-        if other == self:
-            return self
         return Shared(
             system=self.system if self.system == other.system else "",
             tools=self.tools if self.tools == other.tools else None,

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 from minilora.core.batch import Example
-from minilora.data import dialects, version1
-from minilora.data.advice import KeepsFormat, unknown_shape, unused_label
+from minilora.data import dialects
+from minilora.data.advice import KeepsFormat, could_matter, unknown_shape, would_be_lost
 from minilora.data.conversation import Conversation, Escape, Events
 from minilora.data.dialects import Shape, detect
 from minilora.data.files import SAMPLE, FindResults, find_files
-from minilora.data.row import Row, listed
+from minilora.data.row import Row, column, listed
 from minilora.data.rows import FileRules, make_row, read_rows
 from minilora.data.shapes import read_row, start_of_text, with_lists, without_answer
 from minilora.data.splits import Want
@@ -37,28 +36,27 @@ class Reading:
     answers: bool = True  # Rows to generate from need none.
     grouping: Grouping = Grouping()
     encoding: str | None = None
-    version_1: bool = False
     keeps_format: KeepsFormat = list
+    ignored: tuple[str, ...] = ()  # columns
+    checks_unused: bool = True  # Templates, or an objective of the user's, choose their columns.
 
     def detect(self, columns: Json) -> Shape | None:
         return detect(columns, self.templates, self.answers)
 
     def fits(self, names: Iterable[str]) -> int:
         columns = dict.fromkeys(names)
-        if self.grouping.rows and all(side in columns for side in dialects.SIDES):
+        if self.grouping.rows and dialects.sides_of(columns):
             return len(dialects.SIDES)
         shape = self.detect(columns)
         return len(set(shape.columns)) if shape else 0
 
-    def prepare(self, row: Row) -> Row:
-        old = version1.as_it_was_read(row, self.templates, self.answers) if self.version_1 else None
-        if old or any(self.templates):
-            return old or row
-        return with_lists(row)
-
     def read(self, row: Row, shape: Shape, escape: Escape, events: Events) -> Conversation | str:
-        old = version1.read_chat(row, shape, escape) if self.version_1 else None
-        return old or read_row(row, shape, escape, events)
+        found = read_row(row, shape, escape, events)
+        unused = unused_columns(row, shape) if self.checks_unused else []
+        lost = [name for name in unused if could_matter(name, row, found)]
+        if lost:
+            raise would_be_lost(lost, row, shape, self.keeps_format)
+        return found
 
     def read_prompt(self, row: Row, shape: Shape, escape: Escape) -> Conversation | str:
         """A row without its last answer, for generation."""
@@ -76,7 +74,7 @@ class Source:
     shape: Shape
     first: Row
     entries: Iterator["Entry"]
-    path: Path | None = None
+    want: Want = Want.TRAINING
 
 
 class Entry(NamedTuple):
@@ -91,10 +89,10 @@ def open_files(
     paths: Sequence[str], reading: Reading, find_results: FindResults, want: Want = Want.TRAINING
 ) -> list[Source]:
     sources = []
-    rules = FileRules(reading.fits, want, reading.encoding, reading.version_1)
-    for name, path in find_files(paths, find_results, want, reading.version_1).items():
+    rules = FileRules(reading.fits, want, reading.encoding)
+    for name, path in find_files(paths, find_results, want).items():
         source = open_rows(read_rows(name, path, rules), reading)
-        source.path = path
+        source.want = want
         sources.append(source)
 
         shape = source.shape
@@ -108,11 +106,7 @@ def open_files(
             reason += f"; not used: {', '.join(map(shown_name, unused))}"
         shown = "the bundled, model-written sample" if path == SAMPLE else name
         chose("held-out data" if want is Want.HELD_OUT else "data", shown, reason)
-        if shape.text == "text" and reading.answers:
-            warning = unused_label(source.first, reading.keeps_format)
-            if warning:
-                note(warning)
-        if set(dialects.SIDES) <= set(unused) and reading.answers:
+        if dialects.sides_of(unused) and reading.answers:
             note("To train on the preference for chosen over rejected, add --objective dpo.")
     return sources
 
@@ -122,10 +116,9 @@ def shown_name(name: str) -> str:
 
 
 def unused_columns(row: Row, shape: Shape) -> list[str]:
-    used = {*shape.columns, *shape.optional, *dialects.WEIGHTS}
-    if not shape.text:
-        verdicts = [name for name in dialects.VERDICTS if name in row.columns]
-        used |= {name for name in verdicts if str(row.columns[name]).lower() in ("true", "false")}
+    used = {*shape.columns, *shape.optional}
+    if str(row.columns.get(dialects.VERDICT)).lower() in ("true", "false"):
+        used.add(dialects.VERDICT)
     return [name for name in row.columns if name not in used]
 
 
@@ -146,10 +139,12 @@ def open_rows(rows: Iterator[Row], reading: Reading) -> Source:
 
 
 def members_of(row: Row, reading: Reading) -> list[Row]:
+    for name in reading.ignored:
+        row.columns.pop(column(name), None)
     expand = reading.grouping.rows
     members = expanded(row, expand) if expand else [row]
     try:
-        return [reading.prepare(member) for member in members]
+        return members if any(reading.templates) else list(map(with_lists, members))
     except InputError as error:
         raise row.error(str(error)) from None
 

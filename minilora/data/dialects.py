@@ -3,6 +3,8 @@
 All names are in lower case, as a row's are once it is read.
 """
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,10 +21,17 @@ OTHER_CHATS = ("conversation", "contents", "dialog", "dialogue", "chat", "turns"
 PROMPTS = ("instruction", "prompt", "question", "human", "user")
 EXTRAS = ("input", "context")
 ANSWERS = ("output", "response", "completion", "answer", "assistant")
+LABELS = ("label", "category", "class", "intent", "sentiment")  # the answer to a `text`
 SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig")
 HISTORY = "history"
-SIDES = ("chosen", "rejected")  # of a preference
+SPLITS = ("split", "data_split", "subset", "set", "partition", "fold")  # as in "train" or "test"
+# The two sides of a preference: `chosen` and `rejected`, or such as `preferred_output`.
+KIND = "(response|answer|output|completion|message|conversation|text)s?"
+SIDES = [
+    re.compile(f"({KIND}.)?({words})(.{KIND})?")
+    for words in ("chosen|preferred|accepted", "rejected|(non|not|dis|un).?preferred")
+]
 
 # The fields of a turn.
 SPEAKERS = ("role", "from", "speaker")
@@ -36,9 +45,10 @@ ASKERS = (*PROMPTS, "input")
 ANSWERERS = (*ANSWERS, "gpt", "bot")
 
 # These stand in a row or in a turn.
-REASONING = ("reasoning_content", "reasoning", "thinking")
-WEIGHTS = ("weight", "loss_weight", "train")  # 0 or false: not to be trained
-VERDICTS = ("label", "kto_tag", "loss")  # false: not to be trained. A 0 may be a class, or a score.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates know these.
+REASONING = (*REASONING_FIELDS, "thought", "rationale", "chain_of_thought", "cot", "complex_cot")
+MARKS = ("weight", "loss_weight", "train", "loss", "kto_tag")  # 0 or false: not to be trained
+VERDICT = "label"  # false: not to be trained. A 0 may be that, or a class.
 
 ROLES = {
     "system": "system", "developer": "system",
@@ -55,7 +65,8 @@ PARTS = {
     "text": "text", "input_text": "text", "output_text": "text",
     "thinking": "reasoning", "reasoning": "reasoning", "reasoningcontent": "reasoning",
     "tool_use": "call", "tooluse": "call", "functioncall": "call", "function_call": "call",
-    "tool_result": "result", "toolresult": "result",
+    "tool_call": "call",
+    "tool_result": "result", "toolresult": "result", "tool_response": "result",
     "functionresponse": "result", "function_response": "result",
 }
 NAMES = {
@@ -90,9 +101,10 @@ class Shape:
     @cached_property
     def optional(self) -> tuple[str, ...]:
         """The other columns that are read if they are there."""
+        names: tuple[str, ...] = MARKS
         if self.text:
-            return ()
-        names: tuple[str, ...] = SYSTEMS
+            return names
+        names += SYSTEMS
         if not isinstance(self.prompt, RowTemplate):
             names += TOOLS
         if isinstance(self.prompt, str):
@@ -120,6 +132,12 @@ def columns_of(origin: str | RowTemplate) -> list[str]:
 
 def first_of(names: tuple[str, ...], fields: Json) -> str | None:
     return next((name for name in names if name in fields), None)
+
+
+def sides_of(columns: Collection[str]) -> list[str]:
+    """The names of the chosen answer and the rejected one, or nothing if either is missing."""
+    found = [sorted(filter(side.fullmatch, columns), key=len) for side in SIDES]
+    return [names[0] for names in found] if all(found) else []
 
 
 def fields_of(value: Any) -> Json:
@@ -165,7 +183,8 @@ def detect(columns: Json, templates: Templates, answers: bool) -> Shape | None:
         cells = [columns.get(origin) for origin in (prompt, answer) if isinstance(origin, str)]
         shape = Shape(prompt, answer, has_turns=HISTORY in columns or any(map(are_turns, cells)))
     elif not has_pair_template:
-        shape = Shape(text="text")
+        label = first_of(LABELS, columns)
+        shape = Shape("text", label) if label else Shape(text="text")
     else:
         return None
     # A template's first column must be there. Later ones may be optional, like Alpaca's input.

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from minilora.core.batch import Example
 from minilora.data.conversation import Shared
@@ -12,9 +13,21 @@ from minilora.data.questions import RowText
 # Examples that stay together in every step and pass, such as DPO's two answers. Most are one alone.
 Group = list[Example]
 
+# What an example can be known by: its tokens, its first prompt and all of its prompts as the user
+# wrote them, and its first and last prompt as the model reads them.
+KEYS = 5
+TOKENS, FIRST_WRITTEN, ALL_WRITTEN, FIRST_RENDERED, LAST_RENDERED = range(KEYS)
+
 
 def digest(content: array | bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+class RowCounts(NamedTuple):
+    read: int = 0
+    skipped: int = 0
+    cut: int = 0
+    too_long: int = 0  # These are among the skipped ones.
 
 
 class Examples:
@@ -25,11 +38,10 @@ class Examples:
         self.group_bounds = array("q", [0])  # These divide the examples in the same way.
         self.prompt_lengths = array("i")  # the tokens before the first answer; 0 for plain text
         # These find repeats without comparing tokens.
-        self.digests = array("Q")
-        self.prompt_digests = array("Q")
-        self.last_prompt_digests = array("Q")  # For a chat, this is all before its last answer.
+        self.key_digests = array("Q")  # KEYS of them for each example
         self.row_digests = array("Q")  # These are of the cells, so no model or format changes them.
         self.texts: list[RowText] = []  # It stays empty unless the text is to be kept.
+        self.counts = RowCounts()  # of the files that these come from
         self.shared: Shared | None = None  # It is None if there was no chat among the rows.
 
     def append(
@@ -37,10 +49,11 @@ class Examples:
         example: Example,
         prompt_length: int = 0,
         starts_group: bool = True,
-        prompts: Sequence[int] = (),
+        written: Sequence[int] = (),
+        rendered: Sequence[int] = (),
         row_digest: int = 0,
     ) -> None:
-        """`prompts` are hashes of its row's prompts. With none, its own tokens stand for them."""
+        """`written` and `rendered` are hashes of its row's prompts. With none, its tokens serve."""
         ids = array("i", example.ids)
         self.ids += ids
         self.trained += bytes(example.trained)
@@ -49,10 +62,10 @@ class Examples:
             self.group_bounds.pop()
         self.group_bounds.append(len(self))
         self.prompt_lengths.append(prompt_length)
-        self.digests.append(digest(ids))
-        prompts = prompts or [digest(ids[:prompt_length] or ids)]
-        self.prompt_digests.append(prompts[0] % 2**64)
-        self.last_prompt_digests.append(prompts[-1] % 2**64)
+        self.key_digests.append(digest(ids))
+        for hashes in (written, rendered):
+            hashes = hashes or [digest(ids[:prompt_length] or ids)]
+            self.key_digests.extend([hashes[0] % 2**64, hashes[-1] % 2**64])
         self.row_digests.append(row_digest % 2**64)
 
     def __len__(self) -> int:
@@ -81,8 +94,17 @@ class Examples:
     def group_lengths(self) -> list[int]:
         return [self.bounds[end] - self.bounds[start] for start, end in pairwise(self.group_bounds)]
 
+    @property
+    def digests(self) -> array:
+        return self.key_digests[TOKENS::KEYS]
+
+    def keys(self, which: int) -> list[int]:
+        """For each group, that of its first example."""
+        return [self.key_digests[KEYS * first + which] for first in self.group_bounds[:-1]]
+
     def subset(self, groups: Iterable[int]) -> "Examples":
         chosen = Examples()
+        chosen.counts = self.counts
         # Neighbours are copied together, as a training set is all but a few of the groups.
         # Along a run of neighbours, a group's number less its place in `groups` stays the same.
         for _, run in groupby(enumerate(groups), key=lambda pair: pair[1] - pair[0]):
@@ -105,9 +127,7 @@ class Examples:
         self.trained += other.trained[tokens]
 
         self.prompt_lengths += other.prompt_lengths[first:end]
-        self.digests += other.digests[first:end]
-        self.prompt_digests += other.prompt_digests[first:end]
-        self.last_prompt_digests += other.last_prompt_digests[first:end]
+        self.key_digests += other.key_digests[KEYS * first : KEYS * end]
         self.row_digests += other.row_digests[first:end]
         self.texts += other.texts[first:end]
 

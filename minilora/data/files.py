@@ -1,8 +1,5 @@
 """What --data names -> local files."""
 
-import os
-import re
-import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,11 +9,6 @@ from minilora.errors import InputError, did_you_mean
 from minilora.system.messages import note
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
-HUB_PAGE = re.compile(
-    r"(?:https?:/+)?(?:www\.)?(?:huggingface|hf)\.co/datasets/([\w.-]+/[\w.-]+)"
-    r"(?:/(?:blob|resolve|tree)/([^/]+)(/[^?#]*)?)?.*"
-)
-HUB_NAME = re.compile(r"(?:datasets/)?(\w[\w.-]*/[\w.-]+)")
 
 FindResults = Callable[[list[Path]], set[Path]]  # Which of these files did minilora write?
 
@@ -34,19 +26,21 @@ def from_folder(source: str, find_results: FindResults, want: Want) -> dict[str,
     return {str(folder / name): folder / name for name in chosen}
 
 
-def find_files(
-    sources: Sequence[str], find_results: FindResults, want: Want, version_1: bool
-) -> dict[str, Path]:
+def find_files(sources: Sequence[str], find_results: FindResults, want: Want) -> dict[str, Path]:
     """Each file, under the name that messages call it by."""
     files: dict[str, Path] = {}
     for source in sources or [str(SAMPLE)]:
         path = Path(source).expanduser()
         if source.startswith("hf://"):
-            found = from_hub(source, want, version_1)
+            found = from_hub(source, want)
         elif path.is_dir():
             found = from_folder(source, find_results, want)
         elif not path.exists():
-            raise InputError(f"{source} does not exist. {what_was_meant(source)}")
+            guess = did_you_mean(path.name, [file.name for file in path.parent.glob("*")])
+            raise InputError(
+                f"{source} does not exist. {guess}Check the path. For a data set on the Hub, write "
+                f"{HUB}OWNER/NAME"
+            )
         elif kind_of(source) not in KINDS:
             raise InputError(f"{source} is not a known kind of file. Use {', '.join(KINDS)}.")
         else:
@@ -55,18 +49,3 @@ def find_files(
             note(f"{name} is named twice, and read once.")
         files |= found
     return files
-
-
-def what_was_meant(source: str) -> str:
-    page = HUB_PAGE.fullmatch(source)
-    if page:
-        name, revision, path = page.groups()
-        at = f"@{revision}" if revision not in (None, "main") else ""
-        return f"For that data set, write {shlex.quote(HUB + name + at + (path or ''))}"
-    folder, name = os.path.split(source)
-    beside = [file.name for file in Path(folder).expanduser().glob("*")]
-    advice = did_you_mean(name, beside) + "Check the path."
-    hub_name = HUB_NAME.fullmatch(source)
-    if hub_name and kind_of(source) not in KINDS:
-        advice += f" For a data set on the Hub, write {HUB}{hub_name[1]}"
-    return advice

@@ -30,7 +30,7 @@ SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 Configs = dict[str, dict[str, list[str]]]  # for each config, the file patterns of each split
 
 
-def from_hub(source: str, want: Want, version_1: bool) -> dict[str, Path]:
+def from_hub(source: str, want: Want) -> dict[str, Path]:
     repo, path = open_repo(source)
     chosen = [path]
     if kind_of(path) not in KINDS:
@@ -40,9 +40,9 @@ def from_hub(source: str, want: Want, version_1: bool) -> dict[str, Path]:
         chosen = [folder + name for name in pick([n.removeprefix(folder) for n in names], want)]
         # A name alone settles it only if it leaves one file, and says that this is the split.
         is_clear = len(chosen) == 1 and is_named_for(chosen[0], want.words)
-        if not is_clear and not version_1:
+        if not is_clear:
             declared = declared_files(repo, path, everything, source, want)
-            chosen = checked_by_name(chosen, folder, source, want) if declared is None else declared
+            chosen = checked_by_name(chosen, folder, source) if declared is None else declared
         announce(chosen, names, source, want)
         if repo.unreachable:
             check_cached(chosen, source)
@@ -118,13 +118,8 @@ def declared_files(
     return [file for file in sorted(matching) if kind_of(file) in KINDS and file != "README.md"]
 
 
-def checked_by_name(chosen: list[str], folder: str, source: str, want: Want) -> list[str]:
+def checked_by_name(chosen: list[str], folder: str, source: str) -> list[str]:
     """With no card, each folder that holds the split is a config of its own."""
-    if want is Want.HELD_OUT and chosen and not is_named_for(chosen[0], HELD_OUT):
-        raise InputError(
-            f"{source} has no held-out split, only {listed(chosen)}. Drop --eval-data, so that a "
-            "share of --data is held out, or name the file itself."
-        )
     configs = set()
     for name in chosen:
         folders = PurePosixPath(name.removeprefix(folder)).parts[:-1]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import product
 
 from minilora.data.conversation import Call, Conversation, Turn
-from minilora.data.dialects import REASONING
+from minilora.data.dialects import REASONING_FIELDS
 from minilora.data.jinja import ChatTemplate, TemplateRefuses
 from minilora.data.messages import BLOCKS, INLINE, SPLICED, Manner, write_messages
 from minilora.errors import InputError
@@ -82,7 +82,7 @@ def with_reasoning(template: ChatTemplate, plain: Manner) -> Manner:
             return plain
         manner = working[0]
 
-    for place in (*REASONING, INLINE) if block else REASONING:
+    for place in (*REASONING_FIELDS, INLINE) if block else REASONING_FIELDS:
         candidate = replace(manner, reasoning=place)
         answer, call = (
             attempt(template, candidate, Conversation([QUESTION, turn])).rpartition(QUESTION.text)[

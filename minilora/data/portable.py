@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from minilora.data.built_in import BOS, NO_CHAT_FORMAT
+from minilora.data.built_in import BOS, NO_CHAT_FORMAT, REASONS
 from minilora.data.chat import Format
 from minilora.data.conversation import Conversation
 from minilora.data.manner import ANSWER, QUESTION, attempt
@@ -23,7 +23,7 @@ SPACE_UNLESS_AS_A_LOOP = (
 
 def portable_template(form: Format) -> str:
     """The run's own template, after steps that add its prompt template, system turn and tools."""
-    steps = []
+    steps = [REASONS] * form.shared.thinking
     source = form.source
     bos = form.tokenizer.bos
     prompt_template = form.wording.templates.prompt

@@ -15,12 +15,7 @@ from minilora.errors import InputError
 from minilora.system.disk import MAX_UNPACKED, read_bytes, read_text
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
-# Format version 1 took all that is not Unicode for Windows-1252.
-OLD_ENCODINGS = (
-    *("ascii", "cp1252", "utf-8", "utf-8-sig"),
-    *("utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-)
-REMEDY = "Name its encoding with --encoding; --encoding utf-8 finds damage in a UTF-8 file."
+REMEDY = "Mend that line, or name the file's encoding with --encoding."
 
 
 @dataclass(frozen=True)
@@ -28,20 +23,19 @@ class FileRules:
     fits: Fits
     want: Want
     encoding: str | None
-    version_1: bool
 
 
 def read_rows(name: str, path: Path, rules: FileRules) -> Iterator[Row]:
     kind = kind_of(name)
     if kind == ".parquet":
-        return numbered(name, parquet_rows(name, path, keep_nulls=rules.version_1))
-    remedy = "Fix that line, or give another --encoding." if rules.encoding else REMEDY
-    text = read_text(path, name, rules.encoding, remedy, OLD_ENCODINGS if rules.version_1 else None)
+        return numbered(name, parquet_rows(name, path))
+    is_json = "json" in kind  # That is Unicode by its specification, so nothing is guessed.
+    text = read_text(path, name, rules.encoding, REMEDY, guess=not is_json)
     found: Found
     if not text or text.isspace():
         found = iter(())
     elif kind in DELIMITERS:
-        found = table_rows(name, text, DELIMITERS[kind], rules.fits, wary=not rules.version_1)
+        found = table_rows(name, text, DELIMITERS[kind], rules.fits)
     elif kind in (".txt", ".md", ".markdown"):
         found = iter([(None, {"text": text})])
     else:
@@ -71,7 +65,7 @@ def make_row(file: str, number: int, line: int | None, value: Any) -> Row:
     return row
 
 
-def parquet_rows(name: str, path: Path, keep_nulls: bool) -> Found:
+def parquet_rows(name: str, path: Path) -> Found:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -86,7 +80,7 @@ def parquet_rows(name: str, path: Path, keep_nulls: bool) -> Found:
                 number += 1
                 if batch.nbytes > MAX_ROW and len(str(row)) > MAX_ROW:
                     raise Row(name, number, None, {}).error(TOO_LONG)
-                yield None, row if keep_nulls else {k: without_padding(v) for k, v in row.items()}
+                yield None, {k: without_padding(v) for k, v in row.items()}
     except (OSError, UnicodeError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(f"{name} is not a whole Parquet file: {error} Copy it again.") from None
 

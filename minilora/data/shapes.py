@@ -6,13 +6,12 @@ from minilora.data import dialects
 from minilora.data.conversation import Conversation, Escape, Events, Turn, escaped
 from minilora.data.dialects import Shape, are_turns
 from minilora.data.row import Row, column, listed
-from minilora.data.splits import kind_of
+from minilora.data.splits import Want, is_named_for, kind_of
 from minilora.data.templates import RowTemplate
 from minilora.data.turns import add_content, add_reasoning, is_excluded, read_tools, read_turns
 from minilora.data.values import as_text, parse_cell
 from minilora.errors import InputError
 
-MARKS = frozenset(dialects.WEIGHTS + dialects.VERDICTS)
 MAY_HOLD_TURNS = dialects.CHATS + dialects.OTHER_CHATS + dialects.PROMPTS + dialects.ANSWERS
 
 
@@ -29,15 +28,18 @@ def with_lists(row: Row) -> Row:
     return row
 
 
-def is_marked_bad(row: Row, shape: Shape, events: Events) -> bool:
-    """Does the row say that it is not to be trained? A column that a template uses is no mark."""
-    if MARKS.isdisjoint(row.columns):
-        return False
+def reason_to_leave_out(row: Row, shape: Shape, want: Want) -> str | None:
+    """Does the row say that it is not to be used? A column that the shape trains is no mark."""
     marks = {name: cell for name, cell in row.columns.items() if name not in shape.columns}
+    if not marks:
+        return None
+    for name in dialects.SPLITS:
+        if is_named_for(as_text(marks.get(name)), want.other_words):
+            return f"of another split than the {want.split} one, by the column {name!r}"
     if shape.text and not any(name in dialects.ANSWERS for name in shape.columns):
-        # Beside a text with no separate answer, a label is that text's class, and no verdict.
-        marks = {name: cell for name, cell in marks.items() if name not in dialects.VERDICTS}
-    return is_excluded(marks, events)
+        marks.pop(dialects.VERDICT, None)  # Beside a text with no answer, it is that text's class.
+    remedy = " If the column means something else, add:\n  --ignore-columns {}"
+    return "marked as not to be trained" if is_excluded(marks, remedy) else None
 
 
 def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversation | str:
@@ -49,11 +51,11 @@ def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversa
 
     others = {name: row.columns[name] for name in shape.optional if name in row.columns}
     if shape.chat:
-        turns = turns_in(row.columns[shape.chat], shape.chat, escape, events)
+        turns = turns_in(row.columns[shape.chat], shape.chat, escape)
     else:
-        turns = prompt_turns(row, shape, others, escape, events)
+        turns = prompt_turns(row, shape, others, escape)
         if dialects.HISTORY in others:
-            turns[:0] = turns_in(others[dialects.HISTORY], dialects.HISTORY, escape, events)
+            turns[:0] = turns_in(others[dialects.HISTORY], dialects.HISTORY, escape)
     if shape.chat and shape.answer and turns and turns[-1].role == "assistant":
         events.append(f"with the column {shape.answer!r} after a chat's own answer, not used")
     elif shape.answer:
@@ -67,7 +69,10 @@ def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversa
             system = escape(system_text(cell))
             chat = chat.with_system(system)
             if system and chat.system != system:
-                events.append(f"with the column {name!r} beside a system turn, not used")
+                raise InputError(
+                    f"{name!r} differs from its system turn. Join the two, or to keep only the "
+                    f"turn, add:\n  --ignore-columns {name}"
+                )
     return chat
 
 
@@ -88,22 +93,20 @@ def from_template(row: Row, template: RowTemplate, escape: Escape) -> str:
     return template.fill(cells, escape) if "".join(cells).strip() else ""
 
 
-def turns_in(cell: object, name: str, escape: Escape, events: Events) -> list[Turn]:
-    turns = read_turns(cell, name, events) if cell else []
+def turns_in(cell: object, name: str, escape: Escape) -> list[Turn]:
+    turns = read_turns(cell, name) if cell else []
     for turn in turns:
         turn.escape(escape)
     return turns
 
 
-def prompt_turns(
-    row: Row, shape: Shape, others: dict, escape: Escape, events: Events
-) -> list[Turn]:
+def prompt_turns(row: Row, shape: Shape, others: dict, escape: Escape) -> list[Turn]:
     if isinstance(shape.prompt, RowTemplate):
         return [Turn("user", from_template(row, shape.prompt, escape))]
     name = str(shape.prompt)
     cell = row.columns.get(name)
     if are_turns(cell):
-        turns = turns_in(cell, name, escape, events)
+        turns = turns_in(cell, name, escape)
         for turn in turns:
             turn.is_context = True
     else:
@@ -127,7 +130,7 @@ def answer_turns(
     if isinstance(cell, dict) and dialects.is_turn(cell):
         cell = [cell]
     if are_turns(cell):
-        turns = turns_in(cell, origin, escape, events)
+        turns = turns_in(cell, origin, escape)
     else:
         turns = [Turn("assistant", escape(as_text(cell)))]
         if isinstance(cell, dict | list):

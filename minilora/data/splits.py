@@ -31,6 +31,10 @@ class Want(Enum):
     def words(self) -> str:
         return TRAIN if self is Want.TRAINING else HELD_OUT
 
+    @property
+    def other_words(self) -> str:
+        return HELD_OUT if self is Want.TRAINING else TRAIN
+
 
 def kind_of(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
@@ -54,8 +58,7 @@ def pick(names: list[str], want: Want) -> list[str]:
     # Beside tables, Markdown is documentation.
     if any(kind_of(name) not in (".txt", ".md", ".markdown") for name in data):
         data = [name for name in data if kind_of(name) not in (".md", ".markdown")]
-    unwanted = HELD_OUT if want is Want.TRAINING else TRAIN
-    data = [name for name in data if not is_named_for(name, unwanted)]
+    data = [name for name in data if not is_named_for(name, want.other_words)]
     return [name for name in data if is_named_for(name, want.words)] or data
 
 

@@ -17,26 +17,16 @@ LINKS = ("content", "name", "tool_call_id")  # the fields that we may have set o
 def check_places(chat: Conversation, manner: Manner, source: str, events: Events) -> None:
     """What can be seen before rendering: all that this template has no place for."""
     for turn in chat.turns:
-        has_calls = turn.calls or turn.extras.get("tool_calls")
-        if has_calls and not manner.has_calls:
+        if turn.calls and not manner.has_calls:
             raise InputError(
                 f"it has tool calls, and this chat template has no place for them. {USE_TOOLS}"
-            )
-        if turn.reasoning and not manner.reasoning:
-            events.append(
-                "Warning: with reasoning that is not trained, as this chat template has no place "
-                "for it; --chat-template tools has one"
             )
         for name in turn.extras:
             is_link = name in LINKS and (turn.role == "tool" or name == "content")
             if not is_link and not mentions(source, name):
                 events.append(f"with the field {name[:80]!r} in a turn, which is not used")
     if chat.tools and not manner.has_tools:
-        if not manner.has_calls:
-            raise InputError(
-                f"it has tools, and this chat template has no place for them. {USE_TOOLS}"
-            )
-        events.append("Warning: with tools that this chat template does not show to the model")
+        raise InputError(f"it has tools, and this chat template has no place for them. {USE_TOOLS}")
 
 
 def mentions(source: str, name: str) -> bool:
@@ -72,13 +62,11 @@ def is_repeated(text: str, answer: str, turn: Turn, source: str) -> bool:
     return answer.count(text) > turn.reasoning.count(text) + turn.text.count(text)
 
 
-def check_prompt(turns: list[Turn], prompt: str, events: Events) -> None:
+def check_prompt(turns: list[Turn], prompt: str) -> None:
     for turn in turns:
-        if turn.role == "assistant" or holds(prompt, turn.text, []):
-            continue
-        if turn.role == "tool":
-            raise left_out("a tool's result", turn.text)
-        events.append(f"Warning: with a {turn.role} turn that the chat template drops or changes")
+        if turn.role != "assistant" and not holds(prompt, turn.text, []):
+            what = "a tool's result" if turn.role == "tool" else f"a {turn.role} turn"
+            raise left_out(what, turn.text)
 
 
 def left_out(what: str, text: str) -> InputError:

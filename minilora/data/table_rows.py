@@ -30,7 +30,7 @@ def records(text: str, delimiter: str, **options: Any) -> Iterator[Record]:
         raise csv.Error(line, str(error)) from None
 
 
-def find_header(text: str, delimiters: str, fits: Fits, wary: bool) -> tuple[str, int, list[str]]:
+def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[str]]:
     """The delimiter, line and cells of the header. Titles and notes may stand above it."""
     candidates = []
     doubted = []
@@ -41,7 +41,7 @@ def find_header(text: str, delimiters: str, fits: Fits, wary: bool) -> tuple[str
         for line, cells in head:
             names = [column(cell).lstrip("#").strip().strip('"') for cell in cells]
             usable = fits(names) > 0
-            if wary and fits(names) == 1 and continues_a_table(line, cells, head):
+            if fits(names) == 1 and continues_a_table(line, cells, head):
                 usable = False  # One known name is no proof: a cell may just say "text".
                 doubted.append(line)
             width = len(set(names) - {""})
@@ -72,8 +72,8 @@ def continues_a_table(line: int, cells: list[str], head: list[Record]) -> bool:
     return any(wide and count > 1 for wide, count in zip(as_wide, filled, strict=True))
 
 
-def table_rows(name: str, text: str, delimiters: str, fits: Fits, wary: bool) -> Found:
-    delimiter, start, header = find_header(text, delimiters, fits, wary)
+def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
+    delimiter, start, header = find_header(text, delimiters, fits)
     if start > 1:
         note(f"{name}: the header is on line {start}; what stands above it is not data.")
         text = "\n" * (start - 1) + text.split("\n", start - 1)[-1]

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 
 from minilora.data.conversation import Events
-from minilora.data.examples import Examples
+from minilora.data.examples import Examples, RowCounts
 from minilora.errors import InputError
 from minilora.system.messages import note
 
 ROWS_SHOWN = 5
 LINES_SHOWN = 30
-WARNING = "Warning: "
 
 
 class Tally:
@@ -34,20 +33,20 @@ class Tally:
         for event in sorted(self.counts, key=lambda event: event.endswith("not used")):
             count = self.counts[event]
             rows = ", ".join(self.first_rows[event]) + (", ..." if count > ROWS_SHOWN else "")
-            line = (
-                f"{count:,} {event.removeprefix(WARNING)} ({'rows' if count > 1 else 'row'} {rows})"
-            )
-            lines.append(WARNING + line if event.startswith(WARNING) else line)
+            lines.append(f"{count:,} {event} ({'rows' if count > 1 else 'row'} {rows})")
         if len(lines) > LINES_SHOWN:
             lines[LINES_SHOWN:] = [f"and {len(lines) - LINES_SHOWN:,} more that are not used"]
         return lines
 
     def report(self, file: str, examples: Examples) -> None:
         if not len(examples):
-            remedy = "Add rows with answers to train."
-            if self.total("skipped: the prompt fills"):
-                remedy = "Raise --max-length."
-            raise InputError(f"{file}: no row is left to use: {'; '.join(self.lines())}. {remedy}")
+            raise InputError(
+                f"{file}: no row is left to use: {'; '.join(self.lines())}. Mend the rows, or give "
+                "flags that suit them, such as another --max-length."
+            )
+        examples.counts = RowCounts(
+            self.rows, self.total("skipped"), self.total("cut"), self.total("skipped: longer")
+        )
         duplicates = len(examples) - len(set(examples.digests))
         summary = (
             f"{self.rows:,} read: {len(examples):,} examples, {len(examples.ids):,} tokens, "

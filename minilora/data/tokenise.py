@@ -2,7 +2,6 @@
 
 import gc
 import os
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +23,7 @@ from minilora.data.tally import Tally
 from minilora.data.tokenizer import Tokenizer, readable
 from minilora.system.messages import note
 
+BLOCK_LENGTH = 1024  # Plain text is divided at this many tokens, unless --max-length is given.
 ROWS_AT_ONCE = 1024  # The tokenizer is much faster on many texts together.
 OBJECTS_IN_A_ROW = 40  # We allow each row this many before the garbage collector runs.
 SAMPLE_LENGTH = 2000  # characters
@@ -67,6 +67,7 @@ def read_examples(
     is_faithful = True
     grouping = sources[0].reading.grouping
     bos = form.tokenizer.encode(form.tokenizer.bos)
+    block_length = limits.max_length if limits.cuts else min(limits.max_length, BLOCK_LENGTH)
     entries = islice(each_entry(sources), max_rows)
     entries_with_bar = tqdm(entries, "tokenising", unit=" rows", delay=1, disable=None)
 
@@ -82,15 +83,15 @@ def read_examples(
             made = []
             for content in entry.members:
                 if content.plain:
-                    made.append(from_plain_text(next(plain), bos, limits.max_length, events))
+                    made.append(from_plain_text(next(plain), bos, block_length, events))
                 else:
                     uncut = islice(marked, len(content.texts))
-                    made.append(from_marked(content, uncut, limits.max_length, events))
+                    made.append(from_marked(content, uncut, limits, events))
                 if made[-1] and content.shared:
                     shared = shared.narrowed(content.shared) if shared else content.shared
             skips = reasons_to_skip(made, events, grouping)
             if not skips:
-                add_entry(examples, entry, made, form.wording.version_1, limits.keeps_text)
+                add_entry(examples, entry, made, limits.keeps_text)
             row = entry.row
             place = f"{row.file}:{row.number}" if len(sources) > 1 else str(row.number)
             tally.add(skips or events, place)
@@ -136,14 +137,9 @@ def check_round_trip(contents: list[Content], tokenizer: Tokenizer) -> bool:
         if again != text:
             start = max(0, len(os.path.commonprefix([text, again])) - 20)
             # Qwen's joins a letter and its accent into one character, and only escapes show that.
-            look_alike = unicodedata.normalize("NFC", text) == unicodedata.normalize("NFC", again)
-            quote = ascii if look_alike else repr
-            before = quote(text[start : start + 60])
-            after = quote(again[start : start + 60])
-            remark = ", which looks the same" if look_alike else ""
             note(
-                f"Warning: this tokenizer changes text. {before} is trained as {after}{remark}. "
-                "If that is wrong, give another --tokenizer."
+                f"Warning: this tokenizer changes text. {text[start : start + 60]!a} is trained as "
+                f"{again[start : start + 60]!a}. If that is wrong, give another --tokenizer."
             )
             return False
     return True
@@ -156,8 +152,9 @@ def from_plain_text(ids: list[int], bos: list[int], max_length: int, events: Eve
 
 
 def from_marked(
-    content: Content, uncut: Iterable[Example], max_length: int, events: Events
+    content: Content, uncut: Iterable[Example], limits: Limits, events: Events
 ) -> list[Made]:
+    max_length = limits.max_length
     made = []
     is_cut = content.is_cut
     for number, example in enumerate(uncut):
@@ -173,8 +170,10 @@ def from_marked(
             trained = [False] + [not is_marked for is_marked in trained[1:]]
         made.append(Made(Example(ids, trained), prompt_length, number))
 
+    if is_cut and not limits.cuts:
+        made = []  # An answer without its end would teach the model not to finish.
     if content.texts and not made:
-        events.append(f"skipped: the prompt fills --max-length {max_length}")
+        events.append(f"skipped: {limits.too_long}")
     if made and is_cut:
         events.append(f"cut at --max-length {max_length}, with no end token")
     if made and len(content.texts) > 1:
@@ -192,7 +191,11 @@ def reasons_to_skip(made: list[list[Made]], events: Events, grouping: Grouping) 
         if skips:
             return skips[:1]
         if any(len(member) > 1 for member in made):
-            return ["skipped: one of the objective's rows would become several examples"]
+            return [
+                "skipped: one of the objective's rows would become several examples, as a long "
+                "text does, or a chat whose template rewrites earlier turns. For that, give "
+                "another --chat-template, or --train-on last"
+            ]
     if grouping.reason_to_skip and made[0]:
         reason = grouping.reason_to_skip([one.example for member in made for one in member])
         if reason:
@@ -201,15 +204,20 @@ def reasons_to_skip(made: list[list[Made]], events: Events, grouping: Grouping) 
 
 
 def add_entry(
-    examples: Examples, entry: Unencoded, made: list[list[Made]], version_1: bool, keeps_text: bool
+    examples: Examples, entry: Unencoded, made: list[list[Made]], keeps_text: bool
 ) -> None:
-    prompts = [] if version_1 else entry.members[0].prompts
+    first = entry.members[0]
+    # A row with no prompt is known by its text, and the blocks of a long one by their tokens.
+    asked = first.asked or ([first.sample] if len(made[0]) == 1 else [])
+    keys = [digest(readable(text).strip().encode()) for text in asked]
     added = 0
     for content, member in zip(entry.members, made, strict=True):
         for example, prompt_length, number in member:
             starts_group = len(made) == 1 or added == 0
             # The examples of one row, such as the blocks of a long text, must be told apart.
-            examples.append(example, prompt_length, starts_group, prompts, entry.row_digest + added)
+            examples.append(
+                example, prompt_length, starts_group, keys, first.prompts, entry.row_digest + added
+            )
             added += 1
             whole = content.whole
             if whole:

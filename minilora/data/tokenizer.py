@@ -165,6 +165,7 @@ class Tokenizer:
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],  # and no token_type_ids
         }
         if chat_template:
             settings["chat_template"] = chat_template

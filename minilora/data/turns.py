@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from minilora.data import dialects
-from minilora.data.conversation import Call, Events, Turn
+from minilora.data.conversation import Call, Turn
 from minilora.data.dialects import fields_of, first_of
 from minilora.data.row import column, listed
 from minilora.data.values import as_text, map_leaves, parse_cell, plain_number
@@ -12,12 +12,15 @@ from minilora.errors import InputError
 from minilora.system.disk import Json
 
 MAX_TURNS = 1000
+YES = re.compile(r"|true|yes|1([.,]0*)?")
+NO = re.compile(r"false|no|-?0+([.,]0*)?")
+BAD_OR_A_CLASS = re.compile(r"(0|-1)([.,]0*)?|no|bad|wrong|incorrect|rejected|undesirable")
 AS_OPENAI = 'Write each as {"role": ..., "content": ...}.'
 # LLaMA-Factory writes the reasoning before a call's JSON.
 THOUGHT_THEN_CALL = re.compile(r"(\s*<think>.*?</think>)?(.*)", re.DOTALL)
 
 
-def read_turns(value: Any, name: str, events: Events) -> list[Turn]:
+def read_turns(value: Any, name: str) -> list[Turn]:
     items = as_list(value, name)
     check_count(items)
     turns: list[Turn] = []
@@ -28,11 +31,11 @@ def read_turns(value: Any, name: str, events: Events) -> list[Turn]:
             continue
         fields = fields_of(item)
         if is_exchange(item, fields):
-            turns += read_exchange(item, fields, events)
+            turns += read_exchange(item, fields)
         elif dialects.role_of(item) == "call":
-            add_calls(turns, fields, events)
+            add_calls(turns, fields)
         else:
-            turns += read_turn(item, fields, events)
+            turns += read_turn(item, fields)
     check_count(turns)
     return turns
 
@@ -78,17 +81,17 @@ def is_exchange(item: Any, fields: Json) -> bool:
     return any(column(key) in dialects.ANSWERERS for key in item)
 
 
-def read_exchange(item: Any, fields: Json, events: Events) -> list[Turn]:
+def read_exchange(item: Any, fields: Json) -> list[Turn]:
     if isinstance(item, list):
         return [Turn("user", as_text(item[0])), Turn("assistant", as_text(item[1]))]
     system = as_text(take(fields, dialects.SYSTEMS))
     question = Turn("user", as_text(take(fields, dialects.ASKERS)))
     answer = Turn("assistant", as_text(take(fields, dialects.ANSWERERS)))
-    add_fields(answer, fields, events)
+    add_fields(answer, fields)
     return [Turn("system", system), question, answer] if system else [question, answer]
 
 
-def read_turn(item: Any, fields: Json, events: Events) -> list[Turn]:
+def read_turn(item: Any, fields: Json) -> list[Turn]:
     """One turn, and before it one more for each tool's result that is among its parts."""
     speaker = take(fields, dialects.SPEAKERS) or ("user" if "parts" in fields else None)
     known = dialects.CONTENTS + dialects.CALLS + dialects.REASONING
@@ -104,7 +107,7 @@ def read_turn(item: Any, fields: Json, events: Events) -> list[Turn]:
         )
     turn = Turn(role)
     results = add_content(turn, take(fields, dialects.CONTENTS))
-    add_fields(turn, fields, events)
+    add_fields(turn, fields)
     if (turn.calls or turn.reasoning) and role != "assistant":
         raise InputError(f"a {role} turn has tool calls or reasoning. Give them to the assistant.")
     return [*results, turn] if turn.text or turn.calls or not results else results
@@ -131,7 +134,7 @@ def add_content(turn: Turn, content: Any) -> list[Turn]:
         elif kind == "reasoning":
             turn.reasoning += text_in(part)
         elif kind == "call":
-            turn.calls += (read_call(body),)
+            turn.calls += read_calls(take(fields_of(part), dialects.CONTENTS) or body, "tool_call")
         else:
             results.append(read_result(body))
     return results
@@ -172,14 +175,14 @@ def text_in(part: Any) -> str:
     return text_in(fields.get(name or ""))
 
 
-def add_fields(turn: Turn, fields: Json, events: Events) -> None:
+def add_fields(turn: Turn, fields: Json) -> None:
     if not fields:
         return
     add_reasoning(turn, [fields.pop(name) for name in dialects.REASONING if name in fields])
     for name in dialects.CALLS:
         turn.calls += read_calls(fields.pop(name, None), name)
-    turn.is_excluded |= is_excluded(fields, events)
-    marks = dialects.WEIGHTS + dialects.VERDICTS
+    turn.is_excluded |= is_excluded(fields)
+    marks = (*dialects.MARKS, dialects.VERDICT)
     turn.extras = {key: item for key, item in fields.items() if key not in marks and item != []}
 
 
@@ -189,21 +192,25 @@ def add_reasoning(turn: Turn, values: list[Any]) -> None:
     turn.reasoning = "\n\n".join(dict.fromkeys(text.strip() for text in texts if text.strip()))
 
 
-def is_excluded(marks: Json, events: Events) -> bool:
+def is_excluded(marks: Json, remedy: str = "") -> bool:
     """Do these fields of a turn, or columns of a row, say that it is not to be trained?"""
-    for name in dialects.VERDICTS:
-        if name in marks and column(marks[name]) == "false":
-            return True
-    for name in dialects.WEIGHTS:
+    for name in (*dialects.MARKS, dialects.VERDICT):
         value = column(as_text(marks.get(name)))
-        if re.fullmatch(r"false|no|-?0+([.,]0*)?", value):
+        if name == dialects.VERDICT:
+            is_unclear = bool(BAD_OR_A_CLASS.fullmatch(value))
+        elif NO.fullmatch(value):
             return True
-        if not re.fullmatch(r"|true|yes|1([.,]0*)?", value):
-            events.append(f"with a {name} that is neither 0 nor 1, which is not used")
-    return False
+        else:
+            is_unclear = not YES.fullmatch(value)
+        if is_unclear:
+            raise InputError(
+                f"its {name} is {value[:40]!r}, but an answer is either trained in full or not at "
+                "all. Write true to train it, or false to leave it out." + remedy.format(name)
+            )
+    return value == "false"
 
 
-def add_calls(turns: list[Turn], fields: Json, events: Events) -> None:
+def add_calls(turns: list[Turn], fields: Json) -> None:
     """ShareGPT gives calls a turn of their own. They join what the assistant has just said."""
     take(fields, dialects.SPEAKERS)
     found = THOUGHT_THEN_CALL.fullmatch(as_text(take(fields, dialects.CONTENTS)))
@@ -213,7 +220,7 @@ def add_calls(turns: list[Turn], fields: Json, events: Events) -> None:
     turn = turns[-1]
     turn.text = thought + turn.text
     turn.calls += read_calls(calls, "function_call")
-    add_fields(turn, fields, events)
+    add_fields(turn, fields)
 
 
 def read_calls(cell: Any, name: str) -> tuple[Call, ...]:
@@ -244,7 +251,7 @@ def read_call(call: Any) -> Call:
 def read_result(result: Any) -> Turn:
     fields = fields_of(result)
     turn = Turn("tool")
-    content = take(fields, ("content", "response"))
+    content = take(fields, ("content", "response", "value"))
     if isinstance(content, list):  # Bedrock puts an object under the key "json".
         for part in content:
             add_content(turn, as_text(fields_of(part).get("json")) or part)

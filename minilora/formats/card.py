@@ -1,5 +1,6 @@
 """The model card. It is meant for the Hub, so it names files and folders but holds no path."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,13 @@ Trained with minilora. Try it with `minilora generate {option} FOLDER`.
 Kind = Literal["adapter", "custom adapter", "model"]
 LIBRARIES = {"adapter": "peft", "custom adapter": "minilora", "model": "transformers"}
 
+# All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.
+MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def as_text(text: str) -> str:
+    return MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)
+
 
 def model_card(kind: Kind, repo: Repo, facts: dict[str, str]) -> str:
     base = Path(repo.name).name if repo.local else repo.name
@@ -29,7 +37,7 @@ def model_card(kind: Kind, repo: Repo, facts: dict[str, str]) -> str:
         library=LIBRARIES[kind],
         base_line="" if repo.local else f"base_model: {base}\n",
         title="A fine-tune of" if kind == "model" else "A LoRA adapter for",
-        base=base,
+        base=as_text(base),
         option="--model" if kind == "model" else "--adapter",
-        table="\n".join(f"| {name} | {value} |" for name, value in facts.items()),
+        table="\n".join(f"| {name} | {as_text(value)} |" for name, value in facts.items()),
     )

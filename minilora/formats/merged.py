@@ -10,15 +10,17 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minilora.core.lora import LoRALinear
-from minilora.data.built_in import NO_CHAT_FORMAT
+from minilora.data.built_in import LITERAL, NO_CHAT_FORMAT
 from minilora.data.chat import Format
 from minilora.data.portable import portable_settings, portable_template
 from minilora.errors import InputError, RunFailed
+from minilora.formats.run_folder.names import TEMPLATE
 from minilora.models.decoder import Decoder, evaluating, unwrapped
 from minilora.system.disk import Json, replacing, write_json, write_text
 from minilora.system.precision import NAMES
 
 SHARD_BYTES = 2**30
+BITS_LOST = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 13}  # of fp32's significand
 
 
 @torch.no_grad()
@@ -45,9 +47,9 @@ def write_settings(
     template = portable_template(form)
     tokenizer = form.tokenizer
     original = tokenizer.original_template or tokenizer.chat_template
-    has_no_format = template.endswith(NO_CHAT_FORMAT) and original != template
+    has_no_format = template.endswith((NO_CHAT_FORMAT, LITERAL)) and original != template
     tokenizer.save(folder, template, original if has_no_format else None, portable_settings(form))
-    write_text(folder / "chat_template.jinja", template)
+    write_text(folder / TEMPLATE, template)
 
 
 def stays_tied(model: Decoder) -> bool:
@@ -97,11 +99,27 @@ def checked_bias(layer: LoRALinear, path: str, weight: Tensor) -> Tensor | None:
     return bias
 
 
+def rounded(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastic rounding: up or down, with the odds that keep the mean.
+
+    Most updates are below half a step of bf16, so to nearest they would round back to the base's
+    own value. We add random bits where `dtype` has none, and then cut those places off.
+    """
+    result = torch.empty(tensor.shape, dtype=dtype)
+    step = 2 ** BITS_LOST[dtype]
+    for target, values in zip(result.split(1024), tensor.split(1024), strict=True):
+        values = values.to("cpu", torch.float32).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        noise = torch.randint(step, values.shape, dtype=torch.int32, generator=generator)
+        target.copy_(((values.view(torch.int32) + noise) & -step).view(torch.float32))
+    return result
+
+
 def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
     """Only one shard is in memory at a time."""
     written: list[list[str]] = []  # the names of the tensors in each shard
     shard: dict[str, Tensor] = {}
     total_bytes = 0
+    generator = torch.Generator().manual_seed(0)  # So a merge repeats bit for bit.
 
     def flush() -> None:
         # A shard's real name holds the number of shards, which is known only at the end.
@@ -114,7 +132,7 @@ def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: tor
         shard_bytes = sum(other.nbytes for other in shard.values())
         if shard and shard_bytes + tensor.numel() * dtype.itemsize > SHARD_BYTES:
             flush()
-        shard[name] = tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        shard[name] = rounded(tensor, dtype, generator)
         total_bytes += shard[name].nbytes
         if not torch.stack(shard[name].aminmax()).isfinite().all():
             raise RunFailed(f"{name} is not finite in {NAMES[dtype]}. Try --dtype fp32 or bf16.")

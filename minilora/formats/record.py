@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from minilora.formats.run_folder.names import RECORD
-from minilora.formats.version import check_version
+from minilora.formats.version import FORMAT_VERSION, check_version
 from minilora.system.disk import Json, read_json, reading, write_json
 from minilora.system.messages import note
 
@@ -15,12 +15,12 @@ MAY_SET = (
     *("model", "revision", "tokenizer", "quant", "dtype", "attention"),
     *("system", "chat_template", "train_on", "max_length"),
     *("prompt_template", "response_template", "text_template"),
-    *("answer_after", "trust_special_tokens"),
+    *("answer_after", "trust_special_tokens", "ignore_columns"),
 )
 
 
-def write_record(folder: Path, version: int, settings: Json, facts: Json) -> None:
-    write_json(folder / RECORD, {"format_version": version, "settings": settings, **facts})
+def write_record(folder: Path, settings: Json, facts: Json) -> None:
+    write_json(folder / RECORD, {"format_version": FORMAT_VERSION, "settings": settings, **facts})
 
 
 def read_record(adapter: str | None) -> Json:

@@ -8,7 +8,7 @@ from minilora.data.content import Limits
 from minilora.data.dataset import Grouping, Reading, Source, open_files
 from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
-from minilora.data.held_out import choose_held_out
+from minilora.data.held_out import hold_out, without_held_out
 from minilora.data.splits import Want
 from minilora.data.tokenise import read_examples
 from minilora.data.tokenizer import load_tokenizer
@@ -37,12 +37,15 @@ class Split(NamedTuple):
 
 
 def reading_of(config: Config, grouping: Grouping | None = None, answers: bool = True) -> Reading:
+    templates = row_templates(config)
+    has_own_rows = grouping and grouping.rows and config.objective != "dpo"
     return Reading(
-        templates=row_templates(config),
+        templates=templates,
+        ignored=config.ignore_columns,
+        checks_unused=not (any(templates) or has_own_rows or "others" in config.ignore_columns),
         answers=answers,
         grouping=grouping or Grouping(),
         encoding=config.encoding,
-        version_1=config.format_version == 1,
         keeps_format=partial(flags_that_keep_the_format, config),
     )
 
@@ -65,27 +68,11 @@ def open_training_files(config: Config, grouping: Grouping) -> TrainingFiles:
         note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
     if not config.eval_data or config.eval_fraction == 0:
         return TrainingFiles(data, [])
-    eval_data = open_held_out_files(config, grouping)
-    if not reading.version_1:
-        check_held_out(config, data, eval_data)
-    return TrainingFiles(data, eval_data)
+    return TrainingFiles(data, open_held_out_files(config, grouping))
 
 
 def open_held_out_files(config: Config, grouping: Grouping) -> list[Source]:
-    reading = reading_of(config, grouping)
-    want = Want.TO_SCORE if reading.version_1 else Want.HELD_OUT
-    return open_files(config.eval_data, reading, results_among, want)
-
-
-def check_held_out(config: Config, data: list[Source], eval_data: list[Source]) -> None:
-    """A folder with no held-out split would give its training files again."""
-    trained_on = {source.path for source in data}
-    for source in eval_data:
-        if source.path in trained_on and source.first.file not in config.eval_data:
-            raise InputError(
-                f"--eval-data has no held-out split: {source.first.file} is also trained on. Drop "
-                "--eval-data, so that a share of --data is held out, or name a held-out file."
-            )
+    return open_files(config.eval_data, reading_of(config, grouping), results_among, Want.HELD_OUT)
 
 
 def open_evaluation_files(config: Config, grouping: Grouping) -> list[Source]:
@@ -102,7 +89,8 @@ def examples_from(
     max_rows: int | None = None,
     keeps_text: bool = False,
 ) -> Examples:
-    limits = Limits(description.max_length, description.config.train_on, keeps_text)
+    config = description.config
+    limits = Limits(description.max_length, bool(config.max_length), config.train_on, keeps_text)
     examples = read_examples(sources, description.form, limits, max_rows)
     if description.tokenizer.size > description.vocab:
         check_token(max(examples.ids), description)
@@ -115,13 +103,18 @@ def read_split(files: TrainingFiles, description: Description, keeps_text: bool 
     whole = examples_from(
         files.data, description, config.max_rows, keeps_text and not files.eval_data
     )
-    eval_data = None
     if files.eval_data:
-        eval_data = examples_from(files.eval_data, description, keeps_text=keeps_text)
-    seed = config.seed if config.split_seed is None else config.split_seed
-    training, held_out = choose_held_out(whole, eval_data, config.eval_fraction, seed)
+        held_out = examples_from(files.eval_data, description, keeps_text=keeps_text)
+        training = whole if config.old_split else without_held_out(whole, held_out)
+    else:
+        seed = seed_of_split(config)
+        training, held_out = hold_out(whole, config.eval_fraction, seed, config.old_split)
     training.texts = []
     return Split(whole, training, held_out)
+
+
+def seed_of_split(config: Config) -> int:
+    return config.seed if config.split_seed is None else config.split_seed
 
 
 def check_token(number: int, description: Description) -> None:

@@ -18,12 +18,10 @@ from minilora.system.disk import Json
 from minilora.system.hub import Repo
 from minilora.system.messages import chose
 
-DEFAULT_MAX_LENGTH = 1024
-
 
 @dataclass(frozen=True)
 class Description:
-    config: Config  # with its quant and max_length decided
+    config: Config  # with its quant decided
     repo: Repo
     architecture: Json  # the model's config.json
     family: Family
@@ -44,7 +42,8 @@ class Description:
 
     @property
     def max_length(self) -> int:
-        return self.config.max_length or DEFAULT_MAX_LENGTH
+        limit = self.stored.sizes.positions
+        return self.config.max_length or min(self.config.row_limit or limit, limit)
 
     @property
     def vocab(self) -> int:
@@ -61,6 +60,7 @@ def describe(
     chatting: bool = False,
     today: str | None = None,
     commit: str | None = None,
+    training: bool = False,
 ) -> Description:
     """The `shapes` of the data decide the format. A resumed run gives its `today` and `commit`."""
     repo = Repo(str(config.model), config.revision, commit=commit)
@@ -78,10 +78,7 @@ def describe(
     limit = stored.sizes.positions
     if (config.max_length or 0) > limit:
         raise InputError(f"This model takes at most {limit} tokens. Lower --max-length.")
-    decided: Json = {
-        "quant": config.quant or stored_quant,
-        "max_length": config.max_length or min(DEFAULT_MAX_LENGTH, limit),
-    }
+    decided: Json = {"quant": config.quant or stored_quant}
     if record.get("base_vocab", stored.vocab) != stored.vocab:
         raise InputError(
             f"{config.adapter} was trained on a vocabulary of {record['base_vocab']} rows, and "
@@ -90,7 +87,7 @@ def describe(
 
     tokenizer, new_ids, brings_tokenizer = choose_tokenizer(config, repo, record, stored.vocab)
     stops = [token for token in load.stop_ids(repo, architecture) if token < tokenizer.size]
-    form = choose_format(config, record, tokenizer, list(shapes), stops, chatting, today)
+    form = choose_format(config, record, tokenizer, list(shapes), stops, chatting, today, training)
     return Description(
         config=replace(config, **decided),
         repo=repo,

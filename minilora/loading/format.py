@@ -28,6 +28,7 @@ def choose_format(
     stops: list[int],
     chatting: bool,
     today: str | None,
+    training: bool,
 ) -> Format:
     wording = Wording(
         templates=row_templates(config),
@@ -35,45 +36,38 @@ def choose_format(
         answer_after=unescape(config.answer_after or ""),
         trusts_special_tokens=config.trust_special_tokens,
         today=datetime.fromisoformat(today or record.get("date") or date.today().isoformat()),
-        version_1=config.format_version == 1,
     )
-    if wording.version_1:
-        note(
-            "This run or adapter has format version 1, so rows get the tokens that they got then. "
-            "docs/folders.md says what a new run does otherwise."
-        )
     if wording.answer_after and shapes and not any(shape.text for shape in shapes):
         note("--answer-after is not used, since these rows are not plain text.")
     choice = config.chat_template
-    if chose_no_chat_format(config, record, shapes):
+    no_roles = formats_without_roles(shapes, training and not any(wording.templates))
+    is_the_adapters = record and choice == str(Path(str(config.adapter), names.FORMAT))
+    if is_the_adapters and (template_file(choice) or "").endswith(no_roles):
         note("The adapter was trained on text with no roles, which chose no chat format.")
         choice = None
     source, reason = choose_template(
         choice,
         tokenizer,
         shapes,
+        no_roles=no_roles,
         openers=possible_openers(tokenizer, wording),
         has_row_templates=any(wording.templates),
         has_system=bool(config.system),
         has_adapter=bool(config.adapter),
         chatting=chatting,
-        version_1=wording.version_1,
+        opens_with_space=not config.old_tokens,
     )
     note(f"{'format':<14}{reason}")
     return Format(tokenizer, source, wording, stops, recorded_shared(config, record))
 
 
-def chose_no_chat_format(config: Config, record: Json, shapes: list[Shape]) -> bool:
-    """Is the adapter's own format in use, and is it one that would join these turns together?"""
-    if not record or config.chat_template != str(Path(str(config.adapter), names.FORMAT)):
-        return False
-    source = template_file(config.chat_template) or ""
-    if source.endswith(NO_CHAT_FORMAT):
-        return any(not shape.text for shape in shapes)
-    # Version 1 did not say whether its rows were plain text, or prompts and completions.
-    is_new_run = record["format_version"] == 1 and config.format_version > 1
-    has_roles = any(not shape.literal and shape.name != "templates" for shape in shapes)
-    return is_new_run and source.endswith(LITERAL) and has_roles
+def formats_without_roles(shapes: list[Shape], training: bool) -> tuple[str, ...]:
+    """The endings of the formats that would join these rows' turns together."""
+    turns = [shape for shape in shapes if not shape.text]
+    # Prompts and completions bring their own format, and so may a pair of answers to such a prompt.
+    if training and any(shape.has_turns or shape.prompt != "prompt" for shape in turns):
+        return NO_CHAT_FORMAT, LITERAL
+    return (NO_CHAT_FORMAT,) if turns else ()
 
 
 def possible_openers(tokenizer: Tokenizer, wording: Wording) -> list[str]:

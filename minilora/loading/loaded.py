@@ -1,6 +1,5 @@
 """A model with its weights. It is what minilora.load() returns, and what an objective is given."""
 
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from minilora.core.adapt import lora_layers
 from minilora.core.batch import Example
 from minilora.core.lora import LoRALinear
 from minilora.data.dataset import open_rows
@@ -16,7 +14,6 @@ from minilora.data.dialects import Shape
 from minilora.data.rows import make_row, numbered
 from minilora.data.tokenizer import Tokenizer
 from minilora.errors import InputError
-from minilora.formats.peft.save import needs_its_class
 from minilora.formats.peft.serving import merged_beside, why_to_merge
 from minilora.formats.run_folder.claim import replacing_result, weight_names
 from minilora.loading.data import check_token, examples_from, reading_of
@@ -24,7 +21,6 @@ from minilora.loading.description import Description
 from minilora.loading.saving import output_request, write_adapter, write_model
 from minilora.loading.skeleton import fill_layers, make_skeleton, open_base, set_compute
 from minilora.models.decoder import Decoder
-from minilora.models.load import FAMILIES
 from minilora.models.sampling import (
     DEFAULT_NEW_TOKENS,
     Sampling,
@@ -46,6 +42,7 @@ GENERATE_OPTIONS = ("temperature", "top_p", "max_new_tokens", "batch_size")
 class Answer(NamedTuple):
     text: str
     ended: bool  # whether the model stopped by itself
+    final: str  # what follows any reasoning
 
 
 @dataclass
@@ -99,17 +96,8 @@ class Loaded:
         cause = why_to_merge(self.model, self.replaced)
         if cause:
             self._told_to_merge = True
-            note(f"{cause} To serve it there, {how_to_merge(self, Path(folder).expanduser())}")
-
-
-def how_to_merge(loaded: Loaded, folder: Path) -> str:
-    output = str(merged_beside(folder))
-    from_python = f"call save({output!r}, merged=True)"
-    has_own_family = loaded.description.family not in FAMILIES.values()
-    if has_own_family or needs_its_class(lora_layers(loaded.model).values()):
-        return f"{from_python}."  # The command would not have the user's classes.
-    command = shlex.join(["minilora", "merge", "--adapter", str(folder), "--output", output])
-    return f"{from_python}, or merge it:\n  {command}"
+            output = str(merged_beside(Path(folder).expanduser()))
+            note(f"{cause} To serve it there, call save({output!r}, merged=True).")
 
 
 def load_model(
@@ -118,10 +106,13 @@ def load_model(
     longest: int,
     master: torch.dtype | None = None,
 ) -> Loaded:
-    """For a command or a notebook that has no memory plan to make."""
+    """For a command or a notebook, with no memory plan. With a `master`, it may train."""
     device = choose_device(description.config.device)
     fits_fp16 = description.stored.FITS_FP16
     precision, reason = choose_precision(device, description.config.dtype, fits_fp16=fits_fp16)
+    if master and precision.needs_scaler and description.config.dtype == "auto":
+        precision, _ = choose_precision(device, "fp32")
+        reason = "this GPU lacks native bf16, and in fp16 your loop would need a GradScaler"
     chose("compute", NAMES[precision.compute], reason)
     skeleton = make_skeleton(description, layer)
     set_compute(skeleton.model, description, device, precision.compute, longest)
@@ -157,7 +148,8 @@ def prompt_ids(description: Description, prompt: Any, number: int) -> list[int]:
 
 
 def complete(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> Iterator[Answer]:
-    stops = loaded.description.form.stops
+    form = loaded.description.form
+    stops = form.stops
     tokenizer = loaded.tokenizer
     model = loaded.model
     with generating(model):
@@ -170,4 +162,5 @@ def complete(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> It
                 answers[row].append(token)
             for ids in answers:
                 ended = ids[-1] in stops
-                yield Answer(tokenizer.decode(ids[:-1] if ended else ids), ended)
+                text = tokenizer.decode(ids[:-1] if ended else ids)
+                yield Answer(form.without_empty_block(text), ended, form.final_answer(text))

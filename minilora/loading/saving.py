@@ -1,5 +1,7 @@
 """A model goes back into files, with all that it takes to use it as it was trained."""
 
+import shutil
+import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +11,7 @@ from torch import nn
 
 from minilora.core.adapt import lora_layers
 from minilora.data.conversation import Shared
+from minilora.data.portable import portable_template
 from minilora.formats import merged
 from minilora.formats.peft.save import joins_start, save_adapter
 from minilora.formats.record import write_record
@@ -40,17 +43,20 @@ def write_adapter(
     plugins: dict[str, str],
 ) -> None:
     repo = description.repo
-    save_adapter(model, folder, repo.name, repo.revision, replaced)
+    save_adapter(model, folder, repo.name, repo.commit, replaced)
     config = description.config
     form = description.form
     settings = {name: getattr(config, name) for name in ("quant", "system", *TEMPLATES)}
-    for name in ("answer_after", "trust_special_tokens"):
+    for name in ("answer_after", "trust_special_tokens", "ignore_columns"):
         if getattr(config, name):
             settings[name] = getattr(config, name)
+    template = portable_template(form)
+    write_text(folder / names.TEMPLATE, template)
     facts: Json = {
         "base_vocab": description.stored.vocab,
         "base_commit": repo.commit,
         "base_fingerprint": base_fingerprint,
+        "template_crc": zlib.crc32(template.encode()),  # It tells that file from one of the user's.
         "brings_tokenizer": description.brings_tokenizer,
         "date": form.wording.today.date().isoformat(),
     }
@@ -60,7 +66,7 @@ def write_adapter(
         facts["plugins"] = plugins
     if joins_start(lora_layers(model).values()):
         facts["start_subtracted"] = True
-    write_record(folder, config.format_version, settings, facts)
+    write_record(folder, settings, facts)
     write_text(folder / names.FORMAT, form.source)
     if description.brings_tokenizer:
         tokenizer = description.tokenizer
@@ -78,3 +84,8 @@ def write_model(
     config = description.architecture
     generation = description.repo.json("generation_config.json")
     merged.write_settings(folder, model, dtype, config, generation, description.form)
+    # llama.cpp splits words by this file, where there is one. Tokens that were added to it
+    # stand in tokenizer_config.json, but it does not fit a vocabulary that was built anew.
+    pieces = description.repo.find("tokenizer.model")
+    if pieces and len(description.new_ids) <= len(description.tokenizer.added):
+        shutil.copyfile(pieces, folder / "tokenizer.model")

@@ -10,6 +10,7 @@ from torch import nn
 
 from minilora.core.int8 import multiplies_int8
 from minilora.core.lora import LoRALinear
+from minilora.errors import InputError
 from minilora.formats.peft.load import Adapter, load_adapter
 from minilora.loading.description import Description
 from minilora.models import load
@@ -88,10 +89,12 @@ def fill_layers(
         note("torch's int8 product failed its check here, so the weights are dequantised instead.")
     record = description.record
     if "base_fingerprint" in record and record["base_fingerprint"] != base.fingerprint():
-        warning = (
-            f"Warning: {description.config.adapter} was trained on other weights than those of "
-            f"{description.repo.name}, so it may work less well."
+        problem = (
+            f"{description.config.adapter} was trained on other weights than those of "
+            f"{description.repo.name}"
         )
-        if record.get("base_commit"):
-            warning += f" Those are in commit {record['base_commit']!r}, which --revision selects."
-        note(warning)
+        if description.config.base_is_implied:
+            raise InputError(
+                f"{problem}. Give the original as --model, or to go on anyway, this one."
+            )
+        note(f"Warning: {problem}, so it may work less well.")

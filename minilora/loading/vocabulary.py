@@ -26,8 +26,10 @@ def choose_tokenizer(config: Config, repo: Repo, record: Json, model_vocab: int)
     base_size = tokenizer.size if other is None else size_of_base_tokenizer(repo, tokenizer)
     known = min(model_vocab, base_size or model_vocab)
     is_ours = bool(record) and not config.tokenizer  # Then this was done when it was saved.
-    if not is_ours and config.format_version > 1:
+    if not is_ours:
         tokenizer = with_sayable_tokens(tokenizer, config, known)
+    elif other:  # The template file beside it is for servers, and holds the adapter's whole format.
+        tokenizer.chat_template = other.json("tokenizer_config.json").get("chat_template")
     if config.add_tokens:
         tokenizer = with_added_tokens(tokenizer, config)
     return Vocabulary(tokenizer, range(known, tokenizer.size), differs_from_base=True)

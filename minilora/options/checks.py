@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minilora.errors import InputError, did_you_mean
-from minilora.formats.version import check_version
+from minilora.formats.version import FORMAT_VERSION, check_version, migrated
 from minilora.options.config import FILE_OPTIONS, OPTIONS, Names, Numbers, types_of, words_of
 from minilora.system.disk import HALF, Json
 
@@ -151,12 +151,10 @@ def check_stored(values: Json, source: Path) -> Json:
     """The settings that a run stored, which may also name its plug-ins and its format version."""
     options = dict(values)
     plugins = options.pop("plugins", None)
-    version = options.pop("format_version", None)
-    if version is not None:
-        check_version(version, source)
-    result = check_all(options, source)
-    if version is not None:
-        result["format_version"] = int(version)
+    options.pop("base_is_implied", None)
+    version = options.pop("format_version", FORMAT_VERSION)  # A recipe has none.
+    check_version(version, source)
+    result = check_all(migrated(options, version), source)
     if not plugins:
         return result
     if not isinstance(plugins, dict) or not all(isinstance(name, str) for name in plugins.values()):

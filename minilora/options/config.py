@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from minilora.formats.version import FORMAT_VERSION
-
 # The commands that an option belongs to. ALL are those that take a model.
 ALL = "train evaluate generate preview merge"
 DATA = "train evaluate generate preview"
@@ -29,7 +27,7 @@ class Config:
         None, ALL, "alias, Hub id or folder; may be left out when --adapter records it")
     revision: str | None = option(None, ALL, "branch, tag or commit of the model on the Hub")
     tokenizer: str | None = option(None, ALL, "use this folder's or repository's tokenizer")
-    adapter: str | None = option(None, ALL, "a PEFT LoRA folder to use, or to start training from")
+    adapter: str | None = option(None, ALL, "a PEFT LoRA folder or Hub id, to use or to train from")
     quant: Literal["none", "int8", "w8a8", "nf4", "fp4"] | None = option(
         None, RUNS + " merge", "storage of the frozen linears (the adapter's, else none)")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = option(
@@ -46,10 +44,12 @@ class Config:
     eval_data: Names = option((), "train preview", "held-out files (a share of --data)")
     eval_fraction: float | None = option(
         None, "train preview", "share of --data to hold out; 0 turns evaluation off "
-        "(0.05, at most 200 rows)", most=1, ends="[)")
+        "(about 0.05, at most 200 rows)", most=1, ends="[)")
     split_seed: int | None = option(
         None, "train preview", "seed of which rows are held out (--seed)", most=2**32)
     encoding: str | None = option(None, DATA, "of the data files, such as cp1251 (detected)")
+    ignore_columns: Names = option(
+        (), DATA, "columns to leave out; others means all that the rows' shape does not use")
     prompt_template: str | None = option(None, ALL, "{column} pattern of the prompt (detected)")
     response_template: str | None = option(None, DATA, "{column} pattern of the answer (detected)")
     text_template: str | None = option(None, DATA, "{column} pattern of a text trained whole")
@@ -64,7 +64,8 @@ class Config:
     train_on: Literal["response", "last", "all"] = option(
         "response", "train evaluate preview", "every answer, a chat's last one, or all tokens")
     max_length: int | None = option(
-        None, "train evaluate preview", "most tokens in an example (1024 or the model's limit)", 4)
+        None, "train evaluate preview", "cut examples at this many tokens "
+        "(answers stay whole; plain text is divided at 1024)", 4)
     max_rows: int | None = option(None, DATA, "use only the first N rows of --data", 1)
     no_shuffle: bool = option(False, "train", "train in file order")
 
@@ -90,9 +91,10 @@ class Config:
     max_memory: float | None = option(
         None, "train", "GiB to stay within; on CPU, peak resident size (what is free)", ends="(]")
     steps: int | None = option(None, "train", "optimiser steps; wins over --epochs", 1)
-    epochs: float = option(1, "train", "passes over the data", ends="(]")
+    epochs: float | None = option(
+        None, "train", "passes over the data (the fewest that make 60 steps, up to 3)", ends="(]")
     lr: float | Literal["auto"] = option(
-        2e-4, "train", "peak learning rate; auto takes it from the model's width")
+        "auto", "train", "peak learning rate; auto follows the model's width and what trains")
     schedule: Literal["cosine", "linear", "constant"] = option(
         "cosine", "train", "how the rate falls after warm-up")
     warmup: float = option(0.03, "train", "warm-up steps, or a share of all steps if below 1")
@@ -102,8 +104,9 @@ class Config:
     optimizer: Literal["adamw", "adamw8bit", "paged-adamw8bit", "lion", "lion8bit"] = option(
         "adamw", "train", "optimiser")
 
-    metric: Names = option(
-        (), "train evaluate", "score answers by exact, number or bleu; the first picks best/")
+    metric: Names | None = option(
+        None, "train evaluate", "score answers by exact, number or bleu; the first picks best/ "
+        "(exact for labelled text)")
     predictions: str | None = option(
         None, "evaluate", "file to write, with each row's loss, answer and scores")
     eval_every: int | None = option(
@@ -132,16 +135,24 @@ class Config:
         None, RUNS, "longest answer (256; for a metric, it may follow the references)", 1)
     json: bool = option(False, DATA + " compare", "print results as JSON")
 
-    # This is no flag. A run records the names of its plug-ins here, so that none is forgotten.
+    # A run stores these for itself, so that it can be repeated. --help does not list them.
+    row_limit: int | None = option(
+        None, "train preview", "with no --max-length, longer rows are skipped", 1)
+    old_split: int | None = option(
+        None, "train preview", "hold rows out as this format version did", 1, 2)
+    old_tokens: bool = option(
+        False, "train preview", "as in version 1: no space after BOS, and new tokens at --lr")
+    # This is no option. A run records the names of its plug-ins here, so that none is forgotten.
     plugins: dict[str, str] | None = None
-    # Nor is this. A stored run or adapter keeps the rules of its version: see data/version1.py.
-    format_version: int = FORMAT_VERSION
+    # Nor is this. It says that the adapter named the model, and the user did not.
+    base_is_implied: bool = False
 # fmt: on
 
 
 OPTIONS = {entry.name: entry for entry in fields(Config) if entry.metadata}
 TEMPLATES = ("prompt_template", "response_template", "text_template")
 FILE_OPTIONS = ("model", "adapter", "tokenizer", "chat_template", "data", "eval_data")
+STORED_ONLY = ("row_limit", "old_split", "old_tokens")
 ONE_OFF = ("resume", "overwrite", "dry_run", "json")  # These steer one command, and not the run.
 
 

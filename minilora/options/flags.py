@@ -12,6 +12,7 @@ from minilora.formats.run_folder.unlisted import is_marked
 from minilora.options.checks import checked, checked_path
 from minilora.options.config import (
     OPTIONS,
+    STORED_ONLY,
     Names,
     Numbers,
     flag,
@@ -52,7 +53,7 @@ def parser_for(program: str, command: str) -> Parser:
         parser.add_argument("runs", nargs="*", metavar="RUN", help="a folder that train wrote")
     else:
         parser.add_argument("file", nargs="?", help="TOML with the flags' names as keys; flags win")
-    own = options_of(command)
+    own = set(options_of(command)).difference(STORED_ONLY)
     for name in OPTIONS:
         text = help_text(name) if name in own else argparse.SUPPRESS
         parser.add_argument(flag(name), help=text, **argument_kind(name))
@@ -99,11 +100,17 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
     given = read_toml(Path(checked_path(file, "The TOML file")).expanduser()) if file else {}
     if "epochs" in flags and "steps" not in flags:
         given.pop("steps", None)  # Flags win, but the file's steps would beat these epochs.
-    if "data" in flags:
-        given.pop("format_version", None)  # With other data, this repeats no earlier run.
+    if "data" in flags:  # With other data, this repeats no earlier run.
+        given = {name: value for name, value in given.items() if name not in STORED_ONLY}
+        if given.get("ignore_columns") == ("others",):
+            del given["ignore_columns"]
+    has_other_model = flags.get("model") not in (None, given.get("model"))
+    if has_other_model and len(given.get("revision", "")) == 40:
+        del given["revision"]  # It is a commit of the file's own model.
     given |= {name: checked(name, value, flag(name)) for name, value in flags.items()}
     holds_none_out = "eval_fraction" in flags and given["eval_fraction"] == 0
-    if holds_none_out and "metric" not in flags and given.pop("metric", None):
+    if holds_none_out and "metric" not in flags and given.get("metric"):
+        given["metric"] = ()
         note(f"The metric in {file} is not used, since --eval-fraction 0 holds no rows out.")
     if command != "train":
         given.pop("plugins", None)  # An adapter's own files say which ones it needs.

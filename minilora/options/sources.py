@@ -1,5 +1,6 @@
 """Where a setting comes from. Later wins: defaults, the sample, an adapter, a resumed run, you."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,19 +13,25 @@ from minilora.options.checks import check_all
 from minilora.options.config import FILE_OPTIONS, ONE_OFF, TEMPLATES, Config, flag
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
-from minilora.system.hub import locate
+from minilora.system.hub import HUB_ID, Repo, locate
 from minilora.system.messages import chose, note
 
-SAMPLE_SETTINGS = {"lr": 1e-3, "batch_size": 8, "warmup": 0.1}
+SAMPLE_SETTINGS = {"epochs": 1, "batch_size": 8, "warmup": 0.1}
+BESIDE_AN_ADAPTER = (
+    *(names.RECORD, names.FORMAT, names.TEMPLATE, *names.TOKENIZER_FILES),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
 
 
 def resolve(given: Json, training: bool = False, own_objective: bool = False) -> Config:
     """`given` holds the checked flags and TOML keys. The result's `model` is located."""
-    if given.get("resume"):
-        given = from_run(given)
+    stored_run = from_run(given) if given.get("resume") else {}
+    given = stored_run or given
     if given.get("adapter"):
-        folder = Path(given["adapter"]).expanduser().resolve()
-        given = from_adapter(folder, given, training) | given | {"adapter": str(folder)}
+        folder = locate_adapter(given["adapter"])
+        if not stored_run:  # A run has stored what its adapter brought, which may have changed.
+            given = from_adapter(folder, given, training) | given
+        given = given | {"adapter": str(folder)}
     if training and not given.get("data"):
         given = from_sample(given, own_objective) | given
     if not given.get("model"):
@@ -38,13 +45,27 @@ def from_sample(given: Json, own_objective: bool) -> Json:
     settings: Json = {name: value for name, value in SAMPLE_SETTINGS.items() if name not in given}
     shown = [f"{flag(name)} {value}" for name, value in settings.items()]
     # A run that is resumed or repeated keeps what it had, and other rows may have no answers.
-    decided = given.keys() & {"metric", "format_version", "eval_data", "max_rows", "text_template"}
+    decided = given.keys() & {"metric", "eval_data", "max_rows", "text_template"}
     if not decided and not own_objective and given.get("eval_fraction") != 0:
         settings["metric"] = ("exact",)
         shown.append("--metric exact")
     if settings:
         chose("settings", " ".join(shown), "the bundled sample's own")
     return settings
+
+
+def locate_adapter(name: str) -> Path:
+    """Its folder, which for one on the Hub lies in the cache."""
+    path = Path(name).expanduser()
+    if not HUB_ID.fullmatch(name) or path.parent.exists():
+        return path.resolve()
+    repo = Repo(name)
+    folder = repo.need("adapter_config.json").parent
+    if not repo.find("adapter_model.safetensors"):
+        repo.need("adapter_model.bin")
+    for file in BESIDE_AN_ADAPTER:
+        repo.find(file)
+    return folder
 
 
 def from_adapter(folder: Path, given: Json, training: bool) -> Json:
@@ -62,6 +83,10 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
         settings["model"] = base
     if "model" not in given or locate(given["model"]) == base:
         settings["revision"] = peft.get("revision")
+        if record.get("format_version") in (1, 2):  # These gave PEFT the branch, which can move.
+            settings["revision"] = record.get("base_commit")
+        if Path(str(base)).expanduser().is_dir():  # The user has pointed it at a local copy.
+            del settings["revision"]
     settings = check_all(settings, folder / "adapter_config.json")
     lora = lora_settings(folder, peft, record)
     if training:
@@ -74,9 +99,7 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
         settings |= lora
     used = [f"{flag(name)} {value!r}" for name, value in settings.items() if name not in given]
     chose("adapter", folder, "it brings " + (", ".join(used) or "no other setting"))
-    if record and not training:  # A new run takes its format from the adapter, but not old rules.
-        settings["format_version"] = record["format_version"]
-    return settings
+    return settings | {"base_is_implied": given.keys().isdisjoint(("model", "revision"))}
 
 
 def lora_settings(folder: Path, peft: Json, record: Json) -> Json:
@@ -86,11 +109,10 @@ def lora_settings(folder: Path, peft: Json, record: Json) -> Json:
         "dropout": peft.get("lora_dropout"),
         "targets": peft.get("target_modules"),
     }
-    settings = check_all(stored, folder / "adapter_config.json")
     if record.get("start_subtracted"):  # Half of the stored rank is the start, which never trains.
-        settings["rank"] //= 2
-        settings["alpha"] /= 2
-    return settings
+        stored["rank"] //= 2
+        stored["alpha"] /= 2
+    return check_all(stored, folder / "adapter_config.json")
 
 
 def absolute(path: str) -> str:
@@ -107,7 +129,9 @@ def with_absolute_paths(settings: Json) -> Json:
             continue
         if name in ("model", "tokenizer"):
             result[name] = locate(value)
-        elif name in ("adapter", "chat_template", "output"):
+        elif name == "adapter":
+            result[name] = str(locate_adapter(value))
+        elif name in ("chat_template", "output"):
             result[name] = absolute(value)
         elif name in ("data", "eval_data"):
             result[name] = tuple(absolute(path) for path in value)
@@ -115,7 +139,7 @@ def with_absolute_paths(settings: Json) -> Json:
 
 
 def from_run(given: Json) -> Json:
-    """`given` on top of the settings of the run that it resumes."""
+    """`given` on top of the settings of the run that it resumes, if there is one yet."""
     if not given.get("output"):
         raise InputError("--resume continues the run in --output. Give that folder.")
     if given.get("overwrite"):
@@ -123,7 +147,7 @@ def from_run(given: Json) -> Json:
     output = Path(given["output"]).expanduser()
     folder = run_to_resume(output, given)
     if folder is None:
-        return given
+        return {}
     stored = read_toml(folder / names.SETTINGS)
     stored = {name: value for name, value in stored.items() if name not in ONE_OFF}
     settings = follow_moves(stored, given)
@@ -132,7 +156,9 @@ def from_run(given: Json) -> Json:
             check_still_there(name, stored[name])
     # A run that was to replace another goes on to replace it.
     settings["overwrite"] = folder != output
-    return settings | {"format_version": stored.get("format_version", 1)}
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        settings["shard"] = False  # One process has nobody to share the layers with.
+    return settings
 
 
 def check_still_there(name: str, value: str | tuple[str, ...]) -> None:

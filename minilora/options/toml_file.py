@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from minilora.errors import InputError
-from minilora.options.checks import check_stored
+from minilora.formats.record import read_record
+from minilora.formats.run_folder import names
+from minilora.formats.version import FORMAT_VERSION
+from minilora.options.checks import check_all, check_stored
 from minilora.options.config import ONE_OFF, Config, options_of
 from minilora.system.disk import Json, check_depth, read_text
 
@@ -18,7 +21,7 @@ MAX_DOTTED_KEY = 1000
 
 
 def read_toml(path: Path) -> Json:
-    text = read_text(path)
+    text = read_text(path, guess=True)
     if len(text) > MAX_LENGTH:
         raise InputError(f"{path} has over {MAX_LENGTH:,} characters, so it is no file of options.")
     if max(map(len, DOTTED_KEY.findall(text)), default=0) > MAX_DOTTED_KEY:
@@ -29,12 +32,17 @@ def read_toml(path: Path) -> Json:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path} is not valid TOML: {cause}. Write `key = value` lines.") from None
     check_depth(values, path)
-    return check_stored(values, path)
+    settings = check_stored(values, path)
+    if path.name == names.SETTINGS and values.get("format_version") in (1, 2):
+        # These versions kept the base's commit only beside the adapter.
+        commit = read_record(str(path.parent)).get("base_commit")
+        settings |= check_all({"revision": commit}, path)
+    return settings
 
 
 def to_toml(config: Config) -> str:
     """Every setting of a training run. TOML has no null, so an unset one is a comment."""
-    lines = [f"format_version = {config.format_version}"]
+    lines = [f"format_version = {FORMAT_VERSION}"]
     for name in options_of("train"):
         if name in ONE_OFF:
             continue

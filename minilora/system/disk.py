@@ -8,12 +8,12 @@ import os
 import pickle
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from minilora.errors import InputError, RunFailed
+from minilora.errors import InputError, WriteFailed
 from minilora.system.messages import note
 
 Json = dict[str, Any]
@@ -63,29 +63,31 @@ def read_text(
     name: object = None,
     encoding: str | None = None,
     remedy: str = "Save it as UTF-8.",
-    candidates: Sequence[str] | None = None,
+    guess: bool = False,
 ) -> str:
-    """The text of a file, with \\n for every line end. With no `encoding`, that is detected."""
+    """The text of a file, with \\n for every line end. Only with `guess` may it not be Unicode."""
     name = name or path
     data = read_bytes(path, name)
-    chosen = encoding or detect_encoding(data, candidates)
+    chosen = encoding or (detect_encoding(data) if guess else json.detect_encoding(data))
     try:
         text = data.decode(chosen)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{name}, line {line}: not valid {chosen}. {remedy}") from None
+    is_guessed = guess and not encoding and not chosen.startswith("utf-8")
+    line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1 if is_guessed else 0
     del data  # Each step below may copy the text, and two copies are enough.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{name}, line {line}: a zero byte, so not {chosen} text. {remedy}")
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark, and DOS's end of file
     text = re.sub(r"\r{1,2}\n|\r", "\n", text)
-    if not encoding and not chosen.startswith("utf-8"):
-        announce_encoding(name, chosen, text, remedy)
+    if is_guessed:
+        announce_encoding(name, chosen, text, remedy, line)
     return text
 
 
-def detect_encoding(data: bytes, candidates: Sequence[str] | None) -> str:
+def detect_encoding(data: bytes) -> str:
     import chardet  # --help imports this file, and must work before anything is installed.
 
     # UTF-16 with no mark is known by its share of zero bytes. In Chinese or Thai rows there are
@@ -96,26 +98,25 @@ def detect_encoding(data: bytes, candidates: Sequence[str] | None) -> str:
         max_bytes=examined,
         prefer_superset=True,
         compat_names=False,
-        include_encodings=candidates,
         exclude_encodings=ESCAPE_BASED,
     )
     return found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
 
 
-def announce_encoding(name: object, encoding: str, text: str, remedy: str) -> None:
+def announce_encoding(name: object, encoding: str, text: str, remedy: str, bad_line: int) -> None:
     """Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart."""
     found = None if text.isascii() else NOT_ASCII.search(text)
-    if not found:
-        if encoding.startswith("utf"):
-            note(f"{name} is read as {encoding}. Is that wrong? {remedy}")
-        return
-    line = text.count("\n", 0, found.start()) + 1
-    before = text[max(0, found.start() - 100) : found.start()].rpartition("\n")[2]
-    after = text[found.start() : found.start() + 100].partition("\n")[0]
-    note(
-        f"{name} is not UTF-8, so it is read as {encoding}. Line {line} then has "
-        f"{before + after!r}. Is that wrong? {remedy}"
-    )
+    if encoding.startswith("utf"):
+        note(f"{name} is read as {encoding}. Is that wrong? {remedy}")
+    elif found:
+        line = text.count("\n", 0, found.start()) + 1
+        before = text[max(0, found.start() - 100) : found.start()].rpartition("\n")[2]
+        after = text[found.start() : found.start() + 100].partition("\n")[0]
+        note(
+            f"{name} is not UTF-8 at line {bad_line}: it has another encoding, or it is UTF-8 that "
+            f"is damaged there. It is read as {encoding}. Line {line} then has {before + after!r}. "
+            f"Is that wrong? {remedy}"
+        )
 
 
 def depth(value: Any) -> int:
@@ -182,9 +183,9 @@ def write_errors(path: Path) -> Iterator[None]:
         yield
     except Exception as error:  # torch and safetensors wrap a full disk in errors of their own
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise RunFailed(
+        raise WriteFailed(
             f"Could not write {path}: {cause}. What was saved before is intact. Make room on "
-            "the disk and try again; a training run goes on with --resume."
+            "the disk."
         ) from error
 
 

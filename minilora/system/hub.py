@@ -6,48 +6,36 @@ from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import (
+    _CACHED_NO_EXIST,
     HfApi,
     constants,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
+    try_to_load_from_cache,
 )
 
 from minilora.errors import InputError, did_you_mean
 from minilora.system.disk import Json, read_json
 from minilora.system.messages import note
 
-# Each of these also has a tuned twin, under the same two names with -instruct and -Instruct added.
-BASE_MODELS = {
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+ALIASES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B",
+    "smollm2-135m-instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m-instruct": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-1.7b-instruct": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "llama-3-8b": "meta-llama/Meta-Llama-3-8B",
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B",
     "llama-3.2-1b": "meta-llama/Llama-3.2-1B",
     "llama-3.2-3b": "meta-llama/Llama-3.2-3B",
-}
-OPT_SIZES = ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b")
-FALCON_SIZES = ("7b", "7b-instruct", "40b", "40b-instruct", "rw-1b")
-FALCON3_SIZES = ("1B", "3B", "7B", "10B")
-QWEN2_5_SIZES = ("0.5B", "1.5B", "3B", "7B", "14B", "32B", "72B")
-QWEN3_SIZES = ("0.6B", "1.7B", "4B", "8B", "14B")
-# These have their own names as aliases, in lower case. A Qwen 3 with no suffix is the tuned one.
-NAMED_MODELS = [
-    *(f"Qwen/Qwen2.5-{size}{kind}" for size in QWEN2_5_SIZES for kind in ("", "-Instruct")),
-    *(f"Qwen/Qwen3-{size}{kind}" for size in QWEN3_SIZES for kind in ("", "-Base")),
-    "Qwen/Qwen3-32B",  # It has no base repository.
-    "Qwen/Qwen3-4B-Instruct-2507",
-    *(f"tiiuae/Falcon3-{size}{kind}" for size in FALCON3_SIZES for kind in ("-Base", "-Instruct")),
-]
-ALIASES = {
-    **BASE_MODELS,
-    **{f"{alias}-instruct": f"{repo}-Instruct" for alias, repo in BASE_MODELS.items()},
-    **{f"opt-{size}": f"facebook/opt-{size}" for size in OPT_SIZES},
-    **{f"falcon-{size}": f"tiiuae/falcon-{size}" for size in FALCON_SIZES},
-    **{repo.partition("/")[2].lower(): repo for repo in NAMED_MODELS},
-    **{f"falcon3-{size.lower()}": f"tiiuae/Falcon3-{size}-Base" for size in FALCON3_SIZES},
+    "llama-3-8b-instruct": "meta-llama/Meta-Llama-3-8B-Instruct",
+    "llama-3.1-8b-instruct": "meta-llama/Llama-3.1-8B-Instruct",
+    "llama-3.2-1b-instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    "llama-3.2-3b-instruct": "meta-llama/Llama-3.2-3B-Instruct",
     "llama-2-7b": "meta-llama/Llama-2-7b-hf",
     "llama-2-7b-chat": "meta-llama/Llama-2-7b-chat-hf",
     "llama-2-13b": "meta-llama/Llama-2-13b-hf",
@@ -58,6 +46,55 @@ ALIASES = {
     "mistral-7b-v0.3-instruct": "mistralai/Mistral-7B-Instruct-v0.3",
     "mistral-nemo": "mistralai/Mistral-Nemo-Base-2407",
     "mistral-nemo-instruct": "mistralai/Mistral-Nemo-Instruct-2407",
+    "qwen2.5-0.5b": "Qwen/Qwen2.5-0.5B",
+    "qwen2.5-0.5b-instruct": "Qwen/Qwen2.5-0.5B-Instruct",
+    "qwen2.5-1.5b": "Qwen/Qwen2.5-1.5B",
+    "qwen2.5-1.5b-instruct": "Qwen/Qwen2.5-1.5B-Instruct",
+    "qwen2.5-3b": "Qwen/Qwen2.5-3B",
+    "qwen2.5-3b-instruct": "Qwen/Qwen2.5-3B-Instruct",
+    "qwen2.5-7b": "Qwen/Qwen2.5-7B",
+    "qwen2.5-7b-instruct": "Qwen/Qwen2.5-7B-Instruct",
+    "qwen2.5-14b": "Qwen/Qwen2.5-14B",
+    "qwen2.5-14b-instruct": "Qwen/Qwen2.5-14B-Instruct",
+    "qwen2.5-32b": "Qwen/Qwen2.5-32B",
+    "qwen2.5-32b-instruct": "Qwen/Qwen2.5-32B-Instruct",
+    "qwen2.5-72b": "Qwen/Qwen2.5-72B",
+    "qwen2.5-72b-instruct": "Qwen/Qwen2.5-72B-Instruct",
+    "qwen3-0.6b": "Qwen/Qwen3-0.6B",  # A Qwen 3 with no suffix is the tuned one.
+    "qwen3-0.6b-base": "Qwen/Qwen3-0.6B-Base",
+    "qwen3-1.7b": "Qwen/Qwen3-1.7B",
+    "qwen3-1.7b-base": "Qwen/Qwen3-1.7B-Base",
+    "qwen3-4b": "Qwen/Qwen3-4B",
+    "qwen3-4b-base": "Qwen/Qwen3-4B-Base",
+    "qwen3-8b": "Qwen/Qwen3-8B",
+    "qwen3-8b-base": "Qwen/Qwen3-8B-Base",
+    "qwen3-14b": "Qwen/Qwen3-14B",
+    "qwen3-14b-base": "Qwen/Qwen3-14B-Base",
+    "qwen3-32b": "Qwen/Qwen3-32B",  # It has no base repository.
+    "qwen3-4b-instruct-2507": "Qwen/Qwen3-4B-Instruct-2507",
+    "falcon-7b": "tiiuae/falcon-7b",
+    "falcon-7b-instruct": "tiiuae/falcon-7b-instruct",
+    "falcon-40b": "tiiuae/falcon-40b",
+    "falcon-40b-instruct": "tiiuae/falcon-40b-instruct",
+    "falcon-rw-1b": "tiiuae/falcon-rw-1b",
+    "falcon3-1b-base": "tiiuae/Falcon3-1B-Base",
+    "falcon3-1b-instruct": "tiiuae/Falcon3-1B-Instruct",
+    "falcon3-3b-base": "tiiuae/Falcon3-3B-Base",
+    "falcon3-3b-instruct": "tiiuae/Falcon3-3B-Instruct",
+    "falcon3-7b-base": "tiiuae/Falcon3-7B-Base",
+    "falcon3-7b-instruct": "tiiuae/Falcon3-7B-Instruct",
+    "falcon3-10b-base": "tiiuae/Falcon3-10B-Base",
+    "falcon3-10b-instruct": "tiiuae/Falcon3-10B-Instruct",
+    "falcon3-1b": "tiiuae/Falcon3-1B-Base",
+    "falcon3-3b": "tiiuae/Falcon3-3B-Base",
+    "falcon3-7b": "tiiuae/Falcon3-7B-Base",
+    "falcon3-10b": "tiiuae/Falcon3-10B-Base",
+    "opt-125m": "facebook/opt-125m",
+    "opt-350m": "facebook/opt-350m",
+    "opt-1.3b": "facebook/opt-1.3b",
+    "opt-2.7b": "facebook/opt-2.7b",
+    "opt-6.7b": "facebook/opt-6.7b",
+    "opt-13b": "facebook/opt-13b",
 }
 
 
@@ -76,7 +113,7 @@ def locate(name: str) -> str:
         return str(path.resolve())
     if path.is_file():
         raise InputError(f"{name} is a file. Give the folder that holds config.json.")
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+    if HUB_ID.fullmatch(name):
         return name
     if re.search(r"[/\\]", name):
         raise InputError(f"There is no folder {name}. Check the path, or give a Hub id.")
@@ -119,12 +156,16 @@ class Repo:
         if self.local:
             path = Path(self.name, file)
             return path if path.is_file() else None
+        revision = self.commit or self.revision
+        cached = try_to_load_from_cache(self.name, file, revision=revision, repo_type=self.kind)
+        if cached is _CACHED_NO_EXIST and not required:  # So the Hub need not answer again.
+            return None
         try:
             found = hf_hub_download(
                 self.name,
                 file,
                 repo_type=self.kind,
-                revision=self.commit or self.revision,
+                revision=revision,
                 local_files_only=self.unreachable is not None,
             )
         except errors.EntryNotFoundError as error:
@@ -186,7 +227,7 @@ class Repo:
         elif status(error) == 404:
             cause = "there is no such file (404). Check the name and the revision"
         elif status(error):
-            cause = f"the server answered {status(error)}. Try again later"
+            cause = f"the server answered {status(error)}. Try again later, or set HF_HUB_OFFLINE=1"
         elif constants.HF_HUB_OFFLINE:
             cause = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
         else:

@@ -9,17 +9,19 @@ from pathlib import Path
 
 import torch
 
+from minilora.data.examples import Examples
 from minilora.formats.run_folder import names
-from minilora.formats.run_folder.listing import read_listing
 from minilora.formats.run_folder.owner import Folder
-from minilora.formats.version import check_version
+from minilora.formats.version import FORMAT_VERSION, check_version, migrated
 from minilora.system.disk import Json, reading
 from minilora.system.gpu_memory import peak_memory
 from minilora.training.history import Evaluation
 from minilora.training.state import TrainState
 
-FILE = Path(names.CHECKPOINT)
-VERSION = 2  # Version 1 lacks `base` and `adapter`.
+CORRECTED = (
+    "This run is from an older minilora, and its rows now give other tokens, so today's are used. "
+    "CHANGELOG.md lists what was corrected. An edit to its files would show in the same way."
+)
 
 
 @dataclass
@@ -33,17 +35,25 @@ class Origin:
     date: str | None = None  # Some chat templates write it.
     dtype: str | None = None
     held_out: Json = field(default_factory=dict)  # counts, and a fingerprint of the rows themselves
+    shared: Json = field(default_factory=dict)  # the system text and tools that an adapter brought
 
-    def to_json(self) -> Json:
-        return {
-            "settings": self.settings,
-            "data": self.data,
-            "base": self.base,
-            "adapter": self.adapter,
-            "date": self.date,
-            "dtype": self.dtype,
-            "held_out": self.held_out,
-        }
+    def may_be_corrected(self, held_out: Examples) -> bool:
+        """Can other tokens be due to a newer minilora alone, and not to other rows?"""
+        cells = held_out.row_fingerprint()
+        # Skipping a row that was once trained on moves the old split, too.
+        same_rows = self.held_out.get("fingerprint", cells) == cells or held_out.counts.skipped > 0
+        return same_rows and self.settings.get("format_version") != FORMAT_VERSION
+
+
+def fields_in(stored: Json, record: object) -> Json:
+    """An older version stored fewer of a record's fields."""
+    return {name: stored[name] for name in vars(record) if name in stored}
+
+
+def origin_in(stored: Json) -> Origin:
+    origin = Origin(**fields_in(stored, Origin()))
+    origin.settings = migrated(origin.settings, origin.settings.get("format_version", 1))
+    return origin
 
 
 @dataclass
@@ -64,8 +74,8 @@ class Progress:
 def save_checkpoint(folder: Folder, progress: Progress, state: TrainState) -> None:
     progress.peak_memory = max(progress.peak_memory, peak_memory(state.model.device.type))
     contents = {
-        "format_version": VERSION,
-        **progress.origin.to_json(),
+        "format_version": FORMAT_VERSION,
+        **vars(progress.origin),
         "history": progress.history,
         "split": (state.micro_tokens, state.model.checkpointing),
         "untrained": progress.untrained,
@@ -78,58 +88,26 @@ def save_checkpoint(folder: Folder, progress: Progress, state: TrainState) -> No
         torch.save(contents, file)
 
 
-def load_checkpoint(folder: Path) -> tuple[Progress, Json]:
-    """The progress, and what TrainState.load_state_dict() takes."""
-    path = folder / FILE
-    remedy = remedy_for_damage(folder)
+def load_checkpoint(folder: Path, only_looking: bool = False) -> tuple[Progress, Json]:
+    """The progress, and what TrainState.load_state_dict() takes.
+
+    When `only_looking`, its tensors stay on the disk, unchecked.
+    """
+    path = folder / names.CHECKPOINT
+    remedy = (
+        "Restore it from a copy, or start again with --overwrite. A new run can go on from any "
+        f"weights that were saved in {folder} or in its best/, with --adapter or --model."
+    )
     with reading(path, remedy):
         # torch.save writes a zip file with a checksum for each part, which torch.load ignores.
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
+            if not only_looking and archive.testzip() is not None:
                 raise ValueError("its content does not match its checksums")
-        saved = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(path, "cpu", weights_only=True, mmap=only_looking)
         version = saved["format_version"]
-    check_version(version, path, VERSION)
+    check_version(version, path)
     with reading(path, remedy):
-        progress = progress_in(saved)
-        train_state = {
-            "step": saved["step"] if "step" in saved else progress.history[-1]["step"],
-            "weights": saved["weights"],
-            "optimizer": saved["optimizer"],
-            "scaler": saved["scaler"],
-        }
+        progress = Progress(origin_in(saved), **fields_in(saved, Progress()))
+        train_state = {name: saved[name] for name in ("weights", "optimizer", "scaler")}
+        train_state["step"] = saved["step"] if "step" in saved else progress.history[-1]["step"]
     return progress, train_state
-
-
-def progress_in(saved: Json) -> Progress:
-    origin = Origin(
-        settings=saved["settings"],
-        data=saved["data"],
-        base=saved.get("base", {}),
-        adapter=saved.get("adapter", {}),
-        date=saved["date"],
-        dtype=saved["dtype"],
-        held_out=saved.get("held_out", {}),
-    )
-    return Progress(
-        origin=origin,
-        history=saved["history"],
-        split=saved["split"],
-        untrained=saved["untrained"],
-        answer_before=saved["answer_before"],
-        peak_memory=saved.get("peak_memory", 0),
-        start_weights=saved.get("start_weights", {}),
-    )
-
-
-def remedy_for_damage(folder: Path) -> str:
-    listed = read_listing(folder).files
-    saved = []
-    for option, file in (("--adapter", "adapter_config.json"), ("--model", "config.json")):
-        for name in (file, f"{names.BEST}/{file}"):
-            if name in listed and (folder / name).is_file():  # An unlisted one is the user's.
-                saved.append(f"{option} {(folder / name).parent}")
-    remedy = "Restore it from a copy, or start again with --overwrite."
-    if saved:
-        remedy += f" A new run can go on from the saved weights, with {' or '.join(saved)}."
-    return remedy

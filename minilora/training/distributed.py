@@ -158,5 +158,5 @@ def lost_contact(backend: str, error: RuntimeError) -> RunFailed:
         remedy += ", or set NCCL_DEBUG=INFO"
     return RunFailed(
         f"Another process has stopped, or {backend} could not reach it: {str(error).strip()}\n"
-        f"{remedy}. Then --resume."
+        f"{remedy}. Then --resume, or if no step was taken, give the same command again."
     )

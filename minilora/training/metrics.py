@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from itertools import zip_longest
 from statistics import fmean
@@ -18,25 +19,32 @@ from minilora.formats.record import plugin_name
 # A user's own metric takes the responses and their references.
 Function = Callable[[list[str], list[str]], float]
 
+# A number, with all that is joined to it: 1,234.5 or 1 1/2, but also 11:30 and 2024-01-05.
 NUMBER = re.compile(
-    r"""(?:(?<![\w)]) (?P<minus>[-−]) [$€£]?)?       # A dash after a word, as in 3-4, is no sign.
+    r"""(?:(?<![a-z\d)]) (?P<minus>[-−]) [$€£]?)?    # A dash after a word, as in 3-4, is no sign.
     (?P<digits>
-        (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ )       # 1,234 or 1234
-        (?: \.\d+ )? (?: e[-+]?\d{1,3} (?!\d) )?
-        | (?<![\w.]) \.\d+                           # .5
+        \d+-\d+-\d+
+        | (?<!\d,) \d+ (?:\.\d{3})* , \d+ (?!,?\d)      # 2,5 is one number, and 1,2,3 are three
+        | (?: \d+ [ ] (?=\d+/\d) | (?<![\w.]) \. )?
+          \d+ (?: [.:/^] \d+ )* (?: e[-+]?\d{1,3} (?!\d) )?
     )""",
     re.VERBOSE | re.IGNORECASE,
 )
+GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[, \xa0\u202f]|\{,\}|\\,|,\\!)\d{3})+(?!\d)")
+LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
+# These scripts put no spaces between words. sacrebleu's `zh` tokenizer knows only the first.
+CHINESE = re.compile("[\u3400-\u9fff]")
+OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")  # Thai, kana, ...
 # Results have these keys already, so a function cannot be logged under them.
 TAKEN = (
     *("loss", "perplexity", "token_accuracy", "trained_tokens", "reward_accuracy", "reward_margin"),
-    *("prompt", "reference", "response"),
+    *("prompt", "reference", "response", "skipped_rows", "cut_rows"),
 )
 
 
 class Answered(NamedTuple):
     prompt_ids: tuple[int, ...]
-    response: str  # Neither text has end tokens, or white space around it.
+    response: str  # Neither text has reasoning, end tokens, or white space around it.
     reference: str
 
 
@@ -63,12 +71,18 @@ def json_value(text: str) -> Any:
     return json.loads(text, parse_int=wrapped, parse_float=wrapped)
 
 
-def last_number(text: str) -> Decimal | None:
-    found = NUMBER.findall(text)
+def last_number(text: str) -> Fraction | str | None:
+    """Its value, or else its spelling, as for a time or a date."""
+    text = GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)  # as in 1 1/2
+    found = NUMBER.findall(LATEX_FRACTION.sub(r"\1\2/\3\4", text))
     if not found:
         return None
     minus, digits = found[-1]
-    return Decimal("-" * bool(minus) + digits.replace(",", ""))
+    digits = digits.replace(",", ".")  # Any comma that is left is a decimal one.
+    with suppress(ValueError, ZeroDivisionError):
+        return sum(map(Fraction, digits.split()), Fraction()) * (-1 if minus else 1)
+    return minus + digits
 
 
 def has_same_number(response: str, reference: str) -> bool:
@@ -90,24 +104,34 @@ def references_by_prompt(rows: list[Answered]) -> dict[tuple[int, ...], list[str
     return references
 
 
-def corpus_bleu(rows: list[Answered]) -> float:
-    """BLEU (Papineni et al., 2002). A prompt counts once, with all its rows as its references."""
+def bleu_for(rows: list[Answered]) -> Any:
+    """BLEU (Papineni et al., 2002), over the words or the characters of these references."""
     import sacrebleu
 
+    text = "".join(row.reference for row in rows)
+    words = "13a"
+    for script, tokenizer in ((CHINESE, "zh"), (OTHER_UNSPACED, "char")):
+        if len(script.findall(text)) > len(text) / 10:
+            words = tokenizer
+    # Without the effective order, answers of under four words would score 0 even if right.
+    return sacrebleu.BLEU(lowercase=True, tokenize=words, effective_order=True)
+
+
+def corpus_bleu(rows: list[Answered]) -> float:
+    """A prompt counts once, with all its rows as its references."""
     references = references_by_prompt(rows)
     responses = {row.prompt_ids: row.response for row in rows}
     streams = list(zip_longest(*references.values()))  # None where a prompt has fewer references
-    return sacrebleu.corpus_bleu(list(responses.values()), streams, lowercase=True).score
+    return bleu_for(rows).corpus_score(list(responses.values()), streams).score
 
 
 def sentence_bleus(rows: list[Answered]) -> list[float]:
-    import sacrebleu
-
+    bleu = bleu_for(rows)
     references = references_by_prompt(rows)
     responses = {row.prompt_ids: row.response for row in rows}
     scores = {}
     for prompt, response in responses.items():
-        scores[prompt] = sacrebleu.sentence_bleu(response, references[prompt], lowercase=True).score
+        scores[prompt] = bleu.sentence_score(response, references[prompt]).score
     return [scores[row.prompt_ids] for row in rows]
 
 

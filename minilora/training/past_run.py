@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from minilora.formats.run_folder import names
 from minilora.formats.run_folder.best import read_metrics
 from minilora.formats.run_folder.unlisted import is_run
 from minilora.formats.version import check_version
 from minilora.system.disk import Json, read_json, reading
-from minilora.training.checkpoint import VERSION, Origin, Progress, progress_in
+from minilora.training.checkpoint import Origin, Progress, load_checkpoint, origin_in
 from minilora.training.history import best_evaluation, evaluations
 
 REMEDY = "Restore it, or resume the run, which writes it again."
@@ -31,12 +29,17 @@ class PastRun:
         # Format version 1 has no such record, and no metrics.
         return best_evaluation(self.history, None).step if evaluations(self.history, None) else 0
 
+    def step_of(self, weights: str) -> int:
+        """`weights` is the run's folder, or its best/."""
+        is_last = Path(weights).expanduser().resolve() == self.folder.resolve()
+        return self.last_step if is_last else self.best_step()
+
     def best_record(self) -> Json:
         path = self.folder / names.BEST_RECORD
         record = read_json(path)
         check_version(record.get("format_version"), path)
         with reading(path, REMEDY):
-            return {"step": int(record["step"]), "origin": Origin(**record["origin"])}
+            return {"step": int(record["step"]), "origin": origin_in(record["origin"])}
 
     def origin(self) -> Origin:
         """It is empty if both of the files that record it are gone."""
@@ -46,16 +49,9 @@ class PastRun:
 
     def progress(self) -> Progress:
         """That of the checkpoint, if there is one. Its tensors stay on the disk."""
-        path = self.folder / names.CHECKPOINT
-        if not path.is_file():
+        if not (self.folder / names.CHECKPOINT).is_file():
             return Progress()
-        remedy = "Restore it, or delete it if the run is not to be resumed."
-        with reading(path, remedy):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-            version = saved["format_version"]
-        check_version(version, path, VERSION)
-        with reading(path, remedy):
-            return progress_in(saved)
+        return load_checkpoint(self.folder, only_looking=True)[0]
 
 
 def run_of(weights: str | Path) -> PastRun | None:

@@ -51,7 +51,7 @@ class Results:
         if kept and not folder.owns(names.BEST_RECORD):
             # Only metrics.jsonl tells what this best/ holds, and it is about to be written anew.
             with folder.staged() as staging:
-                write_best_record(staging, kept._asdict(), self.progress.origin.to_json())
+                write_best_record(staging, kept._asdict(), vars(self.progress.origin))
         self.save_settings(run_toml)
         self.point_best_at_base()
 
@@ -60,7 +60,7 @@ class Results:
         if visible.owns(names.SETTINGS):
             # If the user's edited file says the same, it is kept with its comments.
             with suppress(InputError, tomllib.TOMLDecodeError):
-                earlier = read_text(visible.path / names.SETTINGS)
+                earlier = read_text(visible.path / names.SETTINGS, guess=True)
                 if tomllib.loads(earlier) == tomllib.loads(text):
                     text = earlier
         self.folder.write(names.SETTINGS, text)
@@ -72,7 +72,7 @@ class Results:
             return
         repo = self.loaded.description.repo
         saved = read_json(self.folder.path / name)
-        updated = saved | {"base_model_name_or_path": repo.name, "revision": repo.revision}
+        updated = saved | {"base_model_name_or_path": repo.name, "revision": repo.commit}
         if updated != saved:
             with self.folder.staged() as staging:
                 write_json(staging / name, updated)
@@ -91,7 +91,7 @@ class Results:
         with self.folder.staged(replacing=best_files(self.folder)) as staging:
             self.write_weights(staging / names.BEST)
             write_text(staging / names.BEST / names.CARD, self.card(now.step))
-            write_best_record(staging, now._asdict(), progress.origin.to_json())
+            write_best_record(staging, now._asdict(), vars(progress.origin))
         progress.kept = now
 
     def save_last(self, step: int, with_card: bool) -> None:

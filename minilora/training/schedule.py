@@ -40,8 +40,9 @@ def rate_for_width(hidden: int) -> float:
     """A peak rate for LoRA at RULE_ALPHA, as Thinking Machines' tinker-cookbook fits it to Llama.
 
     Adam moves every weight by about the rate, and an output sums more of them in a wider model.
+    Measured optima stop falling at about 3B parameters, hence the floor.
     """
-    return 5e-4 * (2000 / hidden) ** 0.781
+    return max(5e-4 * (2000 / hidden) ** 0.781, 4e-4)
 
 
 def round_up(value: float) -> int:

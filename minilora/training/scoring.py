@@ -59,7 +59,7 @@ def plan_scoring(
         limit, reason = max_new_tokens, "as set"
     elif ample > most and max(lengths) >= DEFAULT_NEW_TOKENS:
         limit, reason = most, "the references are long, and no example is longer than that"
-    elif metrics == [BUILT_IN["exact"]] and not shows_responses:
+    elif metrics == [BUILT_IN["exact"]] and not (shows_responses or form.may_reason):
         limit, reason = ample, "no answer that is over twice the longest reference can be exact"
     elif max(lengths) >= DEFAULT_NEW_TOKENS:
         limit, reason = ample, "about twice the longest reference"
@@ -117,8 +117,8 @@ def answer_questions(loaded: Loaded, scoring: Scoring, at_once: int, world: Worl
 def to_score(questions: list[Question], answers: list[Answer], form: Format) -> list[Answered]:
     rows = []
     for question, answer in zip(questions, answers, strict=True):
-        response = form.without_end(answer.text).strip()
-        rows.append(Answered(tuple(question.prompt_ids), response, question.reference.strip()))
+        reference = form.final_answer(question.reference)
+        rows.append(Answered(tuple(question.prompt_ids), answer.final, reference))
     return rows
 
 

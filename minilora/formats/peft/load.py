@@ -65,6 +65,14 @@ def load_adapter(
     weights = open_weights(folder)
     keys = keys_by_name(weights)
     tensors = {name.replace(".token_adapter.w", ".w"): weights[key] for name, key in keys.items()}
+    for path in (model.EMBEDDING, "lm_head"):
+        rows = len(tensors.get(f"{path}.weight", ()))
+        if 0 < rows < (tokenizer_size or 0):
+            raise InputError(
+                f"The adapter in {folder} holds a whole {path} of {rows:,} rows, so it has no "
+                f"place for {tokenizer_size:,} tokens. To add any, merge it, and give the result "
+                "as --model."
+            )
     try:
         check_values(config, tensors)
         replaced = replace_modules(model, config, tensors, tokenizer_size)
@@ -160,7 +168,7 @@ def replace_modules(
     tables = [tensors[f"{path}.weight"] for path in table_paths]
     vocab = len(tables[0]) if tables else model.vocab
     if vocab != model.vocab:
-        if tokenizer_size is None or vocab < tokenizer_size:
+        if tokenizer_size is None:
             raise InputError(f"its vocabulary has {vocab} rows, and the model's {model.vocab}")
         resize(model, vocab)
     stays_tied = config.get("ensure_weight_tying") and len(tables) == 2 and torch.equal(*tables)

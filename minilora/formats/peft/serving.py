@@ -22,12 +22,7 @@ def why_to_merge(model: Decoder, replaced: Collection[str]) -> str | None:
         causes = beyond_gguf(model, layers)
     if not causes:
         return None
-    sentence = f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
-    for kind in {type(layer) for layer in layers.values()}:
-        # Such a layer may not be linear at all, so the note must not promise a merge.
-        if kind.forward is not LoRALinear.forward and kind.dense is LoRALinear.dense:
-            sentence += f" Merging works only if {kind.__name__}.dense() gives its whole forward()."
-    return sentence
+    return f"{servers} cannot use this as an adapter: it has {' and '.join(causes)}."
 
 
 def beyond_plain_lora(
@@ -40,16 +35,16 @@ def beyond_plain_lora(
         causes.append("trained token rows")
     unfrozen = settings["modules_to_save"]
     if unfrozen:
-        causes.append(f"unfrozen modules ({last_names(unfrozen)})")
+        causes.append("unfrozen modules")
     # A PEFT adapter that resized the vocabulary brings whole tables, though they are frozen.
     paths = [name.rpartition(".")[0] for name in tensors if not name.endswith(TOKEN_ROWS)]
     tables = [path for path in paths if path not in unfrozen and not path.endswith(".base_layer")]
     if tables:
-        causes.append(f"tables of its own ({last_names(tables)})")
+        causes.append("tables of its own")
 
     variants = variant_settings(layers[0].peft_settings)
     if needs_its_class(layers):
-        causes.append(f"custom layers ({type(layers[0]).__name__})")
+        causes.append(f"custom layers ({type(layers[0]).__name__}), which merge only if linear")
     elif "use_dora" in variants:
         causes.append("DoRA layers")
     elif variants:
@@ -67,11 +62,6 @@ def beyond_gguf(model: Decoder, layers: dict[str, LoRALinear]) -> list[str]:
     if model.tied and "lm_head" in layers:
         causes.append("LoRA on a tied lm_head")
     return causes
-
-
-def last_names(paths: list[str]) -> str:
-    """Each layer has a module of the same name, which is said once."""
-    return ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
 
 
 def merged_beside(folder: Path) -> Path:

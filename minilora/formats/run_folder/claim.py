@@ -101,7 +101,7 @@ def folder_for_run(request: Request, folder: Folder) -> Folder:
         return folder  # `overwrite` beside `resume` says that the run to resume is a replacement
     if not request.resume and not folder.results():
         return folder
-    reason = f"the result in {folder.path} is replaced only when this run ends or is stopped"
+    reason = f"the result in {folder.path} is replaced only when this run has finished"
     chose("writing in", replacement.path, reason)
     return replacement
 

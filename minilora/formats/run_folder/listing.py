@@ -8,11 +8,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from minilora.formats.run_folder import names
-from minilora.formats.run_folder.unlisted import is_marked, recognise
-from minilora.formats.version import check_version
+from minilora.formats.run_folder.unlisted import PREDICTIONS, holds, is_marked, recognise
+from minilora.formats.version import FORMAT_VERSION, check_version
 from minilora.system.disk import reading
 
-LIST_VERSION = 2
 SAMPLES = 256
 SAMPLE_BYTES = 2**14
 
@@ -28,7 +27,7 @@ class Listing:
     source: str | None = None
 
     def text(self) -> str:
-        return json.dumps({"format_version": LIST_VERSION} | asdict(self), indent=2) + "\n"
+        return json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=2) + "\n"
 
 
 def is_working_file(name: str) -> bool:
@@ -83,7 +82,7 @@ def read_listing(folder: Path) -> Listing:
     with reading(path, remedy):
         stored = json.loads(path.read_bytes())
         version = stored.pop("format_version")
-    check_version(version, path, LIST_VERSION)
+    check_version(version, path)
     with reading(path, remedy):
         listing = Listing(**stored)
         check_paths(listing)
@@ -113,10 +112,10 @@ def files_without_a_list(folder: Path) -> Files:
 
 
 def results_among(files: Iterable[Path]) -> set[Path]:
-    """Those of `files` that belong to a run, an adapter or a merge, wherever it lies among them."""
+    """Those of `files` that belong to a run, an adapter or a merge, or that `evaluate` wrote."""
     files = set(files)
     marks = (names.LIST, names.SETTINGS, names.RECORD)
-    results: set[Path] = set()
+    results = {file for file in files if holds(file, PREDICTIONS)}
     for folder in {file.parent for file in files if file.name in marks}:
         listing = read_listing(folder)
         listed = listing.files | (listing.incoming or {})

@@ -13,6 +13,7 @@ BEST_RECORD = ".minilora-best.json"
 CARD = "README.md"
 RECORD = "minilora.json"  # beside an adapter; PEFT ignores this and the next
 FORMAT = "format.jinja"
+TEMPLATE = "chat_template.jinja"  # the whole format, for other programs
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", RECORD, FORMAT)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -20,7 +21,7 @@ MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
-    "chat_template.jinja",
+    TEMPLATE,
     *MODEL_WEIGHTS,
     *TOKENIZER_FILES,
 )

@@ -132,9 +132,13 @@ class Folder:
             self.clear()
 
     def move_in(self, source: str, new: Files, replacing: Iterable[str]) -> None:
-        # A model card is a courtesy, and no reason to refuse the weights that it describes.
-        for name in [name for name in new if is_card(name) and self.is_taken(name)]:
-            note(f"{self.path / name} is yours, so it stays and no model card is written there.")
+        # A model card is a courtesy, and no reason to refuse the weights that it describes. Nor is
+        # an adapter's template for servers.
+        optional = [
+            name for name in new if PurePosixPath(name).name in (names.CARD, names.TEMPLATE)
+        ]
+        for name in filter(self.is_taken, optional):
+            note(f"{self.path / name} is yours, so it stays and minilora writes none there.")
             del new[name]
         self.require(new)
         leaving = set(replacing)

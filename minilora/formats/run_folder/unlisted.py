@@ -5,6 +5,7 @@ no such mark, and counts as the user's own.
 """
 
 import re
+import zlib
 from pathlib import Path
 
 from minilora.errors import InputError
@@ -20,7 +21,8 @@ WORKING_MARKS = {
 WRITTEN_RECORD = re.compile(r'"format_version":.*"base_vocab":', re.DOTALL)
 WRITTEN_TOKENIZER = re.compile(
     r'\{(\s+"\w+_token": .*)*\s+"tokenizer_class": "PreTrainedTokenizerFast",'
-    r'\s+"clean_up_tokenization_spaces": false(,\s+"chat_template": .*)?\s+\}\s*\Z'
+    r'\s+"clean_up_tokenization_spaces": false'
+    r'(,\s+"model_input_names": [^\]]*\])?(,\s+"chat_template": .*)?\s+\}\s*\Z'
 )
 # The whole card must match, because one that the user has added to is theirs.
 WRITTEN_CARD = re.compile(
@@ -29,6 +31,7 @@ WRITTEN_CARD = re.compile(
     r"Trained with minilora\. Try it with `minilora generate --\w+ FOLDER`\.\n\n"
     r"\| \| \|\n\|---\|---\|\n(\| .* \|\n)+\Z"
 )
+PREDICTIONS = re.compile(r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": ')
 NO_EVALUATION = re.compile(r'\A\{"step": 1, "loss": ')
 NO_LORA = re.compile(r'^targets = \["none"\]', re.MULTILINE)
 TENSORBOARD = re.compile(r'^report_to = "tensorboard"', re.MULTILINE)
@@ -37,7 +40,7 @@ TENSORBOARD = re.compile(r'^report_to = "tensorboard"', re.MULTILINE)
 def holds(file: Path, mark: re.Pattern[str]) -> bool:
     try:
         if file.name == names.SETTINGS:  # people edit this one, so read it as the commands do
-            return bool(mark.search(read_text(file)))
+            return bool(mark.search(read_text(file, guess=True)))
         with open(file, encoding="utf-8-sig", errors="replace") as stream:
             return bool(mark.search(stream.read(2**20)))
     except (OSError, InputError):
@@ -64,6 +67,10 @@ def weight_files(folder: Path, whole_model: bool) -> list[Path]:
     own_tokenizer = holds(folder / "tokenizer_config.json", WRITTEN_TOKENIZER)
     if holds(folder / names.RECORD, WRITTEN_RECORD):
         found = [folder / name for name in names.ADAPTER_FILES]
+        template = folder / names.TEMPLATE
+        crc = zlib.crc32(template.read_bytes()) if template.is_file() else None
+        if holds(folder / names.RECORD, re.compile(f'"template_crc": {crc},')):
+            found.append(template)
         # With a model in the folder too, the tokenizer may be that of a merge copied in there.
         if own_tokenizer and not any((folder / name).exists() for name in names.MODEL_WEIGHTS):
             found += [folder / name for name in names.TOKENIZER_FILES]

@@ -4,17 +4,20 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from minilora.core.adapt import lora_layers
+from minilora.data.conversation import Shared
 from minilora.data.dataset import Source
-from minilora.data.examples import Examples
-from minilora.data.held_out import count_leaked
+from minilora.data.examples import Examples, RowCounts
 from minilora.errors import InputError
+from minilora.formats.run_folder import names
 from minilora.formats.run_folder.claim import check_run_names, weight_names
 from minilora.formats.run_folder.owner import Folder
-from minilora.loading.data import open_training_files, read_split
+from minilora.formats.version import FORMAT_VERSION
+from minilora.loading.data import open_training_files, read_split, seed_of_split
 from minilora.loading.description import Description, describe
 from minilora.loading.format import announce_shared
-from minilora.loading.skeleton import Skeleton, set_compute
+from minilora.loading.skeleton import Skeleton, make_skeleton, set_compute
 from minilora.options.config import Config
+from minilora.options.toml_file import read_toml
 from minilora.system.device import Device
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
@@ -22,12 +25,20 @@ from minilora.system.precision import DTYPES, NAMES, Precision, choose_precision
 from minilora.training.checkpoint import Progress
 from minilora.training.distributed import World
 from minilora.training.monitor import Intervals
+from minilora.training.past_run import run_of
 from minilora.training.plugins import Plugins
 from minilora.training.schedule import Hyperparameters, round_up
 from minilora.training.scoring import Scoring
 from minilora.training.setup import resume
 from minilora.training.setup.combinations import check_combination
-from minilora.training.setup.goals import held_out_scoring, metrics_of, with_objective, with_rate
+from minilora.training.setup.goals import (
+    held_out_scoring,
+    metrics_of,
+    with_epochs,
+    with_metric,
+    with_objective,
+    with_rate,
+)
 from minilora.training.setup.trained import choose_what_trains
 
 
@@ -69,31 +80,42 @@ def set_up(
     origin = progress.origin
     resume.check_plugins(origin, config, plugins.names())
     config = replace(config, plugins=plugins.names() or None)
-    if origin.settings:
-        config = replace(config, format_version=origin.settings.get("format_version", 1))
+    config = resume.as_decided(config, origin) if origin.settings else with_earlier_split(config)
     for kind, name in plugins.names().items():
         chose(kind, name, "a plug-in")
     plugins = with_objective(plugins, config)
-    metrics = metrics_of(plugins, config)
 
     files = open_training_files(config, plugins.grouping)
     commit = resume.commit_to_resume(origin, config)
-    description = describe(config, plugins.family, files.shapes, today=origin.date, commit=commit)
-    description = with_rate(description)
-    config = description.config
+    description = describe(
+        config, plugins.family, files.shapes, today=origin.date, commit=commit, training=True
+    )
+    config = with_rate(description.config, description)
+    form = description.form
+    if origin.shared:  # The adapter that brought them may have been trained further since.
+        form.shared = Shared(**origin.shared)
+    origin.shared = vars(form.shared)
     resume.check_settings(origin, config)
     precision = choose_dtypes(description, device, origin.dtype)
-    skeleton = choose_what_trains(description, plugins.layer)
+    skeleton = make_skeleton(description, plugins.layer, training=True)
     fingerprints = skeleton.adapter.fingerprints or {}
     resume.check_adapter(origin, config.adapter, fingerprints, has_checkpoint=bool(saved_state))
+    choose_what_trains(skeleton, description, plugins.layer)
     check_combination(config, plugins, description, skeleton.model, device)
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
 
-    whole, examples, held_out = read_split(files, description, keeps_text=bool(metrics))
-    if whole.shared and config.format_version > 1:
-        description.form.shared = whole.shared
+    scored = with_metric(config, plugins, files.shapes)
+    keeps_text = bool(metrics_of(plugins, scored))
+    whole, examples, held_out = read_split(files, description, keeps_text)
+    check_few_are_long(whole.counts, description)
+    config = with_epochs(scored if len(held_out) else config, examples.group_count)
+    if not config.max_length:
+        config = replace(config, row_limit=description.max_length)
+    metrics = metrics_of(plugins, config)
+    if whole.shared:
         announce_shared(whole.shared, "all rows share them, so they are saved with the result")
+        form.shared = whole.shared.after(form.shared)
     longest = max(examples.lengths() + held_out.lengths())
     set_compute(skeleton.model, description, device, precision.compute, longest)
     hyper = hyperparameters(config, examples.group_count)
@@ -101,18 +123,17 @@ def set_up(
         raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
     scoring = held_out_scoring(metrics, held_out, description)
     data = {"training": examples.fingerprint(), "held-out": held_out.fingerprint()}
-    resume.check_data(origin, data)
+    resume.check_data(origin, data, held_out)
     if folder:
         has_lora = bool(lora_layers(skeleton.model))
         weights = weight_names(has_lora, tokenizer=description.brings_tokenizer)
         events = config.report_to == "tensorboard"
         check_run_names(folder, weights, best=len(held_out) > 0, events=events)
 
-    origin.settings = asdict(config)
+    origin.settings = asdict(config) | {"format_version": FORMAT_VERSION}
     origin.data = data
     origin.held_out = {
         "count": held_out.group_count,
-        "also_in_training": count_leaked(held_out, examples),
         "fingerprint": held_out.row_fingerprint(),
     }
     origin.adapter = origin.adapter or fingerprints
@@ -137,6 +158,32 @@ def set_up(
     )
 
 
+def with_earlier_split(config: Config) -> Config:
+    """Another split would hold out rows that the starting adapter was trained on."""
+    run = run_of(config.adapter or str(config.model))
+    if not run or config.split_seed is not None or config.old_split or config.eval_data:
+        return config
+    earlier = Config(**read_toml(run.folder / names.SETTINGS))
+    chose("split", f"that of {run.folder}", "so that the rows which it held out stay held out")
+    if config.eval_fraction is None:
+        config = replace(config, eval_fraction=earlier.eval_fraction or None)
+    return replace(config, split_seed=seed_of_split(earlier), old_split=earlier.old_split)
+
+
+def most_to_skip(rows: int) -> int:
+    """With more of its rows skipped for their length, a file would teach something else."""
+    return max(1, rows // 20)
+
+
+def check_few_are_long(counts: RowCounts, description: Description) -> None:
+    if counts.too_long > most_to_skip(counts.read):
+        limit = description.max_length
+        raise InputError(
+            f"{counts.too_long:,} of {counts.read:,} rows are longer than the {limit:,} tokens "
+            f"that this run can take. Shorten them, or to cut their ends, add --max-length {limit}"
+        )
+
+
 def choose_dtypes(description: Description, device: Device, earlier: str | None) -> Precision:
     config = description.config
     fits_fp16 = description.stored.FITS_FP16
@@ -158,7 +205,7 @@ def choose_dtypes(description: Description, device: Device, earlier: str | None)
 
 def hyperparameters(config: Config, groups: int) -> Hyperparameters:
     per_epoch = math.ceil(groups / config.batch_size)
-    steps = config.steps or round_up(config.epochs * per_epoch)
+    steps = config.steps or round_up((config.epochs or 1) * per_epoch)
     if steps == 0:
         raise InputError(f"--epochs {config.epochs:g} rounds to no step. Give more, or --steps 1.")
     chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")

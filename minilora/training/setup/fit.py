@@ -1,5 +1,6 @@
 """Fitting a run into memory, and if it does not fit, finding settings with which it would."""
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any
@@ -16,7 +17,7 @@ from minilora.system.precision import NAMES, Precision, choose_precision
 from minilora.training.memory import Footprint, Generation, measure
 from minilora.training.plan import Plan, choose_plan, heaviest_steps
 from minilora.training.setup.combinations import check_combination
-from minilora.training.setup.decide import Setup
+from minilora.training.setup.decide import Setup, most_to_skip
 from minilora.training.setup.resume import MAY_CHANGE
 
 
@@ -41,6 +42,9 @@ def take_budget(setup: Setup) -> Budget:
     in_use = max(world.gather(resident())) if setup.device.kind == "cpu" else 0
     steps = heaviest_steps(setup.examples, setup.hyper)
     shares = [share for step in steps for share in world.shares(step)]
+    lengths = setup.held_out.group_lengths()
+    if lengths and not config.max_length:  # Then nothing else keeps a held-out row within reach.
+        shares.append([setup.held_out.group(lengths.index(max(lengths)))])
     footprint = footprint_with(setup, config, setup.precision, in_use)
     return Budget(limit, in_use, shares, footprint, allowed_savings(setup))
 
@@ -107,10 +111,39 @@ def suggest_int8_products(setup: Setup) -> None:
         note("This CPU multiplies int8 natively, so --quant w8a8 should train this model faster.")
 
 
+def plan_for_length(
+    config: Config, footprint: Footprint, budget: Budget, length: int | None
+) -> Plan:
+    """The plan if no example had more tokens than that."""
+    shares = [[[cut(one, length) for one in group] for group in share] for share in budget.shares]
+    if length and footprint.generation:
+        longest = min(length, footprint.generation.longest_prompt)
+        footprint = replace(
+            footprint, generation=replace(footprint.generation, longest_prompt=longest)
+        )
+    return choose_plan(footprint, shares, config.micro_tokens, config.checkpointing, budget.limit)
+
+
+def length_that_fits(setup: Setup, budget: Budget) -> int | None:
+    """The most tokens that a row may have, if only a few rows have more."""
+    lengths = sorted(setup.examples.lengths() + setup.held_out.lengths(), reverse=True)
+
+    def fits(length: int) -> bool:
+        return plan_for_length(setup.config, budget.footprint, budget, length).fits
+
+    candidates = lengths[: 1 + most_to_skip(len(lengths))]
+    skipped = bisect(candidates, False, key=fits)
+    return candidates[skipped] if skipped < len(candidates) else None
+
+
 def does_not_fit(setup: Setup, plan: Plan, remedy: str) -> InputError:
     source = "what is free; --max-memory overrides that"
     if setup.config.max_memory:
         source = "--max-memory"
+    if "--max-length" not in remedy:
+        remedy += (
+            f" The longest example has {setup.longest:,} tokens, which --max-length would cut."
+        )
     if plan.uses.get("generation"):
         remedy += " The metric takes more than a step does: lower --max-new-tokens, or drop it."
     return InputError(
@@ -132,9 +165,7 @@ def find_remedy(setup: Setup, budget: Budget) -> str:
         if "dtype" in changes:
             precision, _ = choose_precision(setup.device, config.dtype, config.master_dtype)
         footprint = footprint_with(setup, config, precision, budget.in_use)
-        shares = [cut_share(share, config.max_length) for share in budget.shares]
-        asked = (config.micro_tokens, config.checkpointing)
-        plan = choose_plan(footprint, shares, *asked, budget.limit)
+        plan = plan_for_length(config, footprint, budget, config.max_length)
         if plan.fits:
             return f"With {as_flags(changes)} it needs {plan.peak / GIB:.1f} GiB, and fits."
     remedy = "No setting makes it fit. Use a smaller model or a larger device"
@@ -192,10 +223,6 @@ def shorter_lengths(setup: Setup) -> list[int]:
     sets = [examples for examples in (setup.examples, setup.held_out) if len(examples)]
     usual_prompt = max(median_low(examples.prompt_lengths) for examples in sets)
     return [length for length in (2048, 512, 256, 128) if usual_prompt < length < setup.longest]
-
-
-def cut_share(share: list[Group], length: int | None) -> list[Group]:
-    return [[cut(example, length) for example in group] for group in share]
 
 
 def cut(example: Example, length: int | None) -> Example:

@@ -1,7 +1,9 @@
 """The options that say what a run aims at: its objective, its metrics, and a rate to get there."""
 
+import math
 from dataclasses import replace
 
+from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.loading.description import Description
@@ -37,8 +39,19 @@ def with_objective(plugins: Plugins, config: Config) -> Plugins:
     return replace(plugins, objective=DPO(config.beta, row_templates(config)))
 
 
+def with_metric(config: Config, plugins: Plugins, shapes: list[Shape]) -> Config:
+    """A label is right or wrong, so labelled text is scored even if no metric is asked for."""
+    if config.metric is not None:
+        return config
+    are_labelled = all(shape.prompt == "text" for shape in shapes)
+    if are_labelled and not plugins.metric and not plugins.has_objective:
+        chose("score", "exact", "the answers are labels, so any that are held out are scored")
+        return replace(config, metric=("exact",))
+    return replace(config, metric=())
+
+
 def metrics_of(plugins: Plugins, config: Config) -> list[Metric]:
-    return choose_metrics([*plugins.metric, *config.metric])
+    return choose_metrics([*plugins.metric, *(config.metric or ())])
 
 
 def held_out_scoring(
@@ -63,22 +76,43 @@ def held_out_scoring(
 
 
 def automatic_rate(description: Description) -> tuple[float, str]:
-    width = description.stored.sizes.hidden
-    reason = f"5e-4 × (2000 / {width}) ^ 0.781, a rule for LoRA by the model's width"
-    if "none" in description.config.targets:
-        return rate_for_width(width) / 10, f"a tenth of {reason}, as whole weights need less"
-    return rate_for_width(width), reason
-
-
-def with_rate(description: Description) -> Description:
-    """It turns --lr auto into a number, which is what the run records."""
     config = description.config
+    width = description.stored.sizes.hidden
+    lr = rate_for_width(width)
+    reason = f"5e-4 × (2000 / {width}) ^ 0.781 for the model's width, and at least 4e-4"
+    if config.objective == "dpo":
+        lr = 2e-4
+        reason = "2e-4 for DPO, whose answers ramble at higher rates"
+    if "none" in config.targets:
+        lr /= 10
+        reason += "; a tenth of that, as whole weights need less"
+    elif config.alpha > RULE_ALPHA:
+        lr *= RULE_ALPHA / config.alpha
+        reason += (
+            f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a higher rate"
+        )
+    if config.optimizer.startswith("lion"):
+        lr /= 5
+        reason += "; a fifth of that, as Lion's steps are larger than Adam's"
+    return lr, reason
+
+
+def with_rate(config: Config, description: Description) -> Config:
+    """It turns --lr auto into a number, which is what the run records."""
     if config.lr != "auto":
-        return description
+        return config
     lr, reason = automatic_rate(description)
     chose("lr", f"{lr:.2g}", reason)
-    if "none" not in config.targets and config.alpha != RULE_ALPHA:
-        note(f"That rule is for --alpha {RULE_ALPHA}. A higher one acts like a higher rate.")
-    if config.optimizer.startswith("lion"):
-        note("That rule is for AdamW. Lion usually needs a third to a tenth of its rate.")
-    return replace(description, config=replace(config, lr=lr))
+    return replace(config, lr=lr)
+
+
+def with_epochs(config: Config, groups: int) -> Config:
+    """One pass over a small file is too few steps to learn it. Many learn it by heart."""
+    if config.epochs or config.steps:
+        return config
+    epochs = min(3, math.ceil(60 / math.ceil(groups / config.batch_size)))
+    reason = "the fewest that make 60 steps, and at most 3"
+    if config.objective == "dpo":
+        epochs, reason = 1, "DPO soon overfits its pairs"
+    chose("epochs", epochs, reason)
+    return replace(config, epochs=epochs)

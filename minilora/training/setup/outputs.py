@@ -20,6 +20,7 @@ def begin_results(setup: Setup, loaded: Loaded, folder: Folder) -> Results:
     results = Results(folder, loaded, setup.progress, master, plugins, card_facts(setup))
     # With absolute paths, run.toml means the same from any folder.
     settings = asdict(setup.config) | {"output": str(folder.destination)}
+    settings["revision"] = setup.description.repo.commit  # A branch may move.
     results.begin(to_toml(Config(**with_absolute_paths(settings))), setup.config.resume)
     return results
 
@@ -48,5 +49,5 @@ def card_facts(setup: Setup) -> dict[str, str]:
     if config.unfreeze:
         facts["Trained whole"] = ", ".join(config.unfreeze)
     if plugins:
-        facts["Plug-ins"] = ", ".join(f"{kind} `{name}`" for kind, name in plugins.items())
+        facts["Plug-ins"] = ", ".join(f"{kind} {name}" for kind, name in plugins.items())
     return facts

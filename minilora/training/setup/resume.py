@@ -1,17 +1,18 @@
 """Where a resumed run goes on from, and the checks that it is still the same run."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
+from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.formats.run_folder import names
 from minilora.formats.run_folder.best import read_best_record
 from minilora.formats.run_folder.owner import Folder
 from minilora.options.checks import check_stored
-from minilora.options.config import OPTIONS, Config, flag
+from minilora.options.config import OPTIONS, STORED_ONLY, Config, flag
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
-from minilora.training.checkpoint import Origin, Progress, load_checkpoint
+from minilora.training.checkpoint import CORRECTED, Origin, Progress, load_checkpoint, origin_in
 from minilora.training.history import Evaluation
 
 # fmt: off
@@ -22,6 +23,7 @@ MAY_CHANGE = {
     "dry_run", "json",
     # Files may move. What is compared is their content, or the tokens that they give.
     "model", "revision", "data", "eval_data", "encoding", "chat_template", "tokenizer",
+    "ignore_columns",
 }
 # Saving a model again can change these keys of its config.json, and none changes its layers.
 HARMLESS_CONFIG = {
@@ -29,6 +31,7 @@ HARMLESS_CONFIG = {
     "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config",
 }
 # fmt: on
+DECIDED = ("lr", "epochs", "metric", "ignore_columns", "split_seed", *STORED_ONLY)
 WEIGHTS = ("adapter_model.safetensors", *names.MODEL_WEIGHTS)
 
 
@@ -58,9 +61,16 @@ def load_progress(folder: Folder) -> tuple[Progress, Json]:
 def origin_of_best(folder: Folder, best: Json) -> Origin:
     if "origin" not in best:
         return Origin(settings=read_toml(folder.path / names.SETTINGS))
-    origin = Origin(**best["origin"])
-    origin.settings = check_stored(origin.settings, folder.path / names.BEST_RECORD)
+    origin = origin_in(best["origin"])
+    origin.settings |= check_stored(origin.settings, folder.path / names.BEST_RECORD)
     return origin
+
+
+def as_decided(config: Config, origin: Origin) -> Config:
+    """What the run chose for itself when it began, it does not choose again."""
+    unset = [name for name in DECIDED if getattr(config, name) == OPTIONS[name].default]
+    stored = {name: origin.settings[name] for name in unset if name in origin.settings}
+    return replace(config, **stored)
 
 
 def commit_to_resume(origin: Origin, config: Config) -> str | None:
@@ -117,13 +127,15 @@ def check_settings(origin: Origin, config: Config) -> None:
         )
 
 
-def check_data(origin: Origin, fingerprints: dict[str, str]) -> None:
-    for name, before in origin.data.items():
-        if fingerprints[name] != before:
-            raise InputError(
-                f"The {name} data changed since the checkpoint: the files, the chat template or "
-                "the tokenizer give other tokens. Restore them, or start a new run with --adapter."
-            )
+def check_data(origin: Origin, data: dict[str, str], held_out: Examples) -> None:
+    changed = [name for name, before in origin.data.items() if data[name] != before]
+    if changed and origin.may_be_corrected(held_out):
+        note(CORRECTED)
+    elif changed:
+        raise InputError(
+            f"The {changed[0]} data changed since the checkpoint: the files, the chat template or "
+            "the tokenizer give other tokens. Restore them, or start a new run with --adapter."
+        )
 
 
 def check_adapter(
@@ -141,7 +153,7 @@ def check_adapter(
     if fingerprints[compared] != origin.adapter[compared]:
         raise InputError(
             f"The adapter in {folder} is not the one that this run started from. "
-            "Give that one as --adapter, or start a new run."
+            "Put that one back, give it as --adapter to --resume, or start a new run."
         )
 
 

@@ -1,5 +1,6 @@
 """A planned run gets its weights and its optimiser, fresh or from a checkpoint."""
 
+import re
 from dataclasses import replace
 from itertools import compress
 
@@ -24,6 +25,8 @@ from minilora.training.setup.decide import Setup
 from minilora.training.setup.fit import Budget, advice, does_not_fit, plan_memory
 from minilora.training.setup.resume import check_base
 from minilora.training.state import TrainState, changing_weights, restore_weights
+
+LIKE_A_CONTROL_TOKEN = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<mask>|<2mass>|\[@BOS@\]")
 
 
 def start(setup: Setup, budget: Budget, plan: Plan) -> tuple[Loaded, TrainState, Plan]:
@@ -118,6 +121,13 @@ def add_trained_tokens(setup: Setup) -> None:
         absent = [setup.description.tokenizer.decode([token]) for token in new if token not in used]
         if absent:
             note(f"The new tokens {listed(absent)} are in no training example, so are not learnt.")
+        tokenizer = setup.description.tokenizer
+        spelt = {tokenizer.decode([token]) for token in new} - tokenizer.special.keys()
+        for text in sorted(filter(LIKE_A_CONTROL_TOKEN.fullmatch, spelt)):
+            note(
+                f"llama.cpp and Ollama take {text} for a control token by its spelling, and leave "
+                "it out of every answer. To serve it there, spell it like <cmd>."
+            )
     if untrained:
         names = " ".join(setup.description.tokenizer.decode([token]) for token in untrained)
         chose("token rows", names, "trained too: the base never learnt them")
@@ -146,7 +156,7 @@ def make_optimizer(setup: Setup, params: dict[str, torch.nn.Parameter]) -> torch
     if setup.plugins.optimizer:
         return custom_optimizer(setup.plugins.optimizer, params, lr)
     rates = {}
-    if tokens_to_learn(setup) and config.format_version > 1:  # Version 1 gave them --lr.
+    if tokens_to_learn(setup) and not config.old_tokens:
         rates = row_rates(setup.skeleton.model, lr)
     if rates:
         shown = " and ".join(f"{rate:.2g}" for rate in rates.values())

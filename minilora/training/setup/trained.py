@@ -16,16 +16,17 @@ from minilora.core.lora import LoRALinear
 from minilora.errors import InputError
 from minilora.formats.peft.config import read_adapter_config
 from minilora.loading.description import Description
-from minilora.loading.skeleton import Skeleton, make_skeleton
+from minilora.loading.skeleton import Skeleton
 from minilora.models.blueprint import Blueprint, place_stand_ins
 from minilora.models.decoder import Decoder
 from minilora.models.tokens import TrainedTokens
 from minilora.options.config import Config
 
 
-def choose_what_trains(description: Description, layer: type[LoRALinear] | None) -> Skeleton:
+def choose_what_trains(
+    skeleton: Skeleton, description: Description, layer: type[LoRALinear] | None
+) -> None:
     config = description.config
-    skeleton = make_skeleton(description, layer, training=True)
     model = skeleton.model
     blueprints = skeleton.adapter.blueprints
     if config.adapter:
@@ -39,7 +40,6 @@ def choose_what_trains(description: Description, layer: type[LoRALinear] | None)
     unfreeze(model, config.unfreeze)
     if not trainable(model) and not description.new_ids:
         raise InputError("--targets none leaves nothing to train. Add --unfreeze, as in `all`.")
-    return skeleton
 
 
 def adapted_paths(config: Config, model: Decoder) -> list[str]:
