@@ -75,10 +75,16 @@ def data(tmp_path):
 
 
 @pytest.fixture
+def unseen(tmp_path):
+    """Rows like those of `data`, with other prompts."""
+    return tiny.write_rows(tmp_path / "unseen.jsonl", tiny.some_rows(48)[24:])
+
+
+@pytest.fixture
 def labelled(tmp_path):
     """A task that 40 steps learn, held-out rows with some wrong labels, and a scorer."""
     label = {"a": "a b c 1", "b": "a b c 2"}
-    rows = [{"prompt": f"{n}{k}:", "completion": label[k]} for n in range(10) for k in "ab"]
+    rows = [{"prompt": f"{n}{k}:", "completion": label[k]} for n in range(4, 14) for k in "ab"]
     prompts = [f"{n}{k}:" for n in "0123" for k in "ab"]
     references = ["a b d 1", "a b c 3", "a b c 01", *(label[prompt[1]] for prompt in prompts[3:])]
     held_out = [{"prompt": p, "completion": r} for p, r in zip(prompts, references, strict=True)]

@@ -8,7 +8,7 @@ import tiny
 
 import minilora
 from minilora.data import dialects
-from minilora.options.config import ALL, OPTIONS, flag, shown_default, words_of
+from minilora.options.config import ALL, OPTIONS, STORED_ONLY, flag, shown_default, words_of
 from minilora.system.device import CARDS
 from minilora.system.hub import ALIASES
 
@@ -25,6 +25,8 @@ def blocks(name, language):
 
 def option_rows():
     for name, entry in OPTIONS.items():
+        if name in STORED_ONLY:
+            continue
         shown = f"`{shown_default(name)}`" if shown_default(name) else ""
         words = "; ".join(filter(None, [entry.metadata["help"], ", ".join(words_of(name))]))
         commands = entry.metadata["commands"]
@@ -113,8 +115,8 @@ def test_each_dialect_in_the_table_is_the_same_chat(preview):
 def test_every_name_of_a_dialect_is_listed():
     text = page("docs/data.md").lower()
     tables = ("CHATS", "OTHER_CHATS", "PROMPTS", "EXTRAS", "ANSWERS", "SYSTEMS", "TOOLS", "ROLES")
-    tables += ("SPEAKERS", "CONTENTS", "CALLS", "ARGUMENTS", "REASONING", "WEIGHTS", "VERDICTS")
-    for table in (*tables, "PARTS"):
+    tables += ("SPEAKERS", "CONTENTS", "CALLS", "ARGUMENTS", "REASONING", "MARKS", "LABELS")
+    for table in (*tables, "PARTS", "SPLITS"):
         assert all(f"`{name}`" in text for name in getattr(dialects, table)), table
 
 

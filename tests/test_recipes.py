@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 
 import pytest
 import tiny
@@ -60,8 +61,15 @@ def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     tiny.write_tokenizer(tmp_path / "m")
     (tmp_path / "m/config.json").write_text(json.dumps(about))
     flags = {"device": re.search(r"# Hardware: (\S+)", recipe.read_text())[1], "dtype": None}
+    flags["max_length"] = tomllib.loads(recipe.read_text()).get("max_length", 1024)
     data = rows(row, tmp_path, repeat=600)
     (plan,) = cli("train", recipe, model="m", data=data, dry_run=True, json=True, **flags).json
     assert plan["fits"]
     assert plan["attention"] == ("tiled" if flags["device"] == "cpu" else "efficient")
     assert plan["grad_scaler"] == (flags["device"] not in ("a100", "cpu"))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_names_its_own_rate_and_length_of_training(name):
+    settings = tomllib.loads((tiny.ROOT / f"configs/{name}.toml").read_text())
+    assert isinstance(settings["lr"], float) and settings.keys() & {"steps", "epochs"}

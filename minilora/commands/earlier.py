@@ -8,6 +8,7 @@ from minilora.errors import InputError
 from minilora.loading.loaded import Loaded
 from minilora.system.messages import note
 from minilora.training.evaluation import evaluate_means
+from minilora.training.objective import Objective
 from minilora.training.past_run import run_of
 from minilora.training.plan import Plan
 from minilora.training.plugins import Plugins
@@ -29,20 +30,15 @@ def earlier_scores(
             with redirect_stderr(io.StringIO()):  # It would read as if of this run's rows.
                 rows = rows_held_out(run, {option: weights}, Plugins(family=setup.plugins.family))
         except InputError:
-            note(
-                f"The rows that {run.folder} held out are not to be found, so are not scored again."
-            )
+            note(f"{run.folder} has no held-out rows that can still be found, to score them again.")
     world = setup.world
     if not all(world.gather(bool(rows))):  # Another machine may not have the files.
         return {}
     assert run and rows
+    plugins = run.origin().settings.get("plugins") or {}
     now = {}
-    if not rows.plugins.has_objective and "objective" not in (
-        run.origin().settings.get("plugins") or {}
-    ):
-        now = evaluate_means(
-            loaded.model, rows.plugins.objective, rows.examples, plan.micro_tokens, world
-        )
+    if not rows.plugins.has_objective and "objective" not in plugins:  # Its loss is the plain one.
+        now = evaluate_means(loaded.model, Objective(), rows.examples, plan.micro_tokens, world)
     metrics = metrics_of(rows.plugins, rows.description.config)
     scoring = held_out_scoring(metrics, rows.examples, rows.description)
     if scoring:

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 from torch import Tensor
 
 from minilora.commands import run_rows
 from minilora.data.examples import Examples
-from minilora.errors import InputError, RunFailed
+from minilora.errors import RunFailed
 from minilora.loading.description import Description, describe
 from minilora.loading.loaded import Loaded, load_model
 from minilora.loading.skeleton import make_skeleton
+from minilora.options.sources import check_still_there
 from minilora.system.messages import chose
 from minilora.training.distributed import World
 from minilora.training.dpo import pair_sums
@@ -64,12 +64,8 @@ def reference_losses(
         of_model = ("model", "revision", "tokenizer", "add_tokens", "quant")
         wanted = ("adapter",) if config.adapter else ("adapter", *of_model)
         start = replace(start, **run_rows.settings_of(run, wanted))
-    for place in filter(None, (start.adapter, start.model)):
-        if Path(place).is_absolute() and not Path(place).exists():
-            raise InputError(
-                f"The run's reference, {place}, is gone. If it has moved, correct it in the run's "
-                "run.toml."
-            )
+    for place in (start.adapter, start.model):
+        check_still_there("reference", place, "correct it in the run's run.toml")
     reason = "the model as the run started" if run else "no run shows another start"
     chose("reference", start.adapter or start.model, reason)
 

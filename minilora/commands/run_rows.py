@@ -8,7 +8,6 @@ import io
 from collections.abc import Iterable
 from contextlib import redirect_stderr
 from dataclasses import replace
-from pathlib import Path
 
 from minilora.data.conversation import Shared
 from minilora.data.dialects import Shape
@@ -23,7 +22,7 @@ from minilora.loading.data import (
 )
 from minilora.loading.description import Description, describe
 from minilora.options.config import STORED_ONLY, TEMPLATES, Config
-from minilora.options.sources import resolve
+from minilora.options.sources import check_still_there, resolve
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.messages import chose, note
@@ -78,12 +77,8 @@ def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examp
     """`config` has the run's settings."""
     if config.eval_fraction == 0 or not curve(run.history, "eval_loss"):
         raise InputError(f"The run in {run.folder} held no rows out. Give some with --data.")
-    for path in map(Path, config.eval_data or config.data):
-        if path.is_absolute() and not path.exists():
-            raise InputError(
-                f"The run's data, {path}, is gone. If it has moved, correct it in "
-                f"{run.folder / names.SETTINGS}. Or give the rows to score with --data."
-            )
+    remedy = "correct it in the run's run.toml. Or give the rows to score with --data"
+    check_still_there("data", config.eval_data or config.data, remedy)
     origin = run.origin()
     if config.eval_data:  # Then the training files are not needed.
         sources = open_held_out_files(config, plugins.grouping)
@@ -97,16 +92,14 @@ def read_held_out(run: PastRun, config: Config, plugins: Plugins) -> tuple[Examp
 
     if not origin.data:
         note("Warning: the run's checkpoint is gone, so nothing shows that its rows are the same.")
-    elif held_out.fingerprint() == origin.data["held-out"]:
-        pass
-    elif origin.may_be_corrected(held_out):
+    elif held_out.fingerprint() != origin.data["held-out"]:
+        if not origin.may_be_corrected(held_out):
+            raise InputError(
+                f"These are not the rows that the run in {run.folder} held out. Its data has "
+                "changed, or a flag or a missing plug-in gives other tokens. Undo that, or give "
+                "the rows to score with --data."
+            )
         note(CORRECTED)
-    else:
-        raise InputError(
-            f"These are not the rows that the run in {run.folder} held out. Its data has changed, "
-            "or a flag or a missing plug-in gives other tokens. Undo that, or give the rows to "
-            "score with --data."
-        )
     chose("scoring", f"{len(held_out):,} held-out examples", "the run's own, as there is no --data")
     return held_out, description
 

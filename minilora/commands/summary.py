@@ -28,7 +28,6 @@ from minilora.training.plan import Plan
 from minilora.training.report import count_parameters, prompt_to_try, sample_answer, sample_prompt
 from minilora.training.results import result_kind
 from minilora.training.setup.decide import Setup
-from minilora.training.setup.goals import automatic_rate
 from minilora.training.setup.start import add_trained_tokens
 
 ALL_OVERFLOWED = "every step overflowed while the loss scale settled. Train for more --steps."
@@ -146,8 +145,7 @@ def print_notes(setup: Setup, plan: Plan, step: int) -> None:
     if not curve(history, "grad_norm"):
         note(f"Warning: {ALL_OVERFLOWED}")
         return
-    auto_lr, _ = automatic_rate(setup.description)
-    diagnosis = diagnose(history, setup.first_metric, setup.hyper.lr, auto_lr, stopped_early)
+    diagnosis = diagnose(history, setup.first_metric, stopped_early)
     if diagnosis:
         note(diagnosis)
 

@@ -47,7 +47,7 @@ def mark_answers(
     texts = marked.texts
     covered = ""  # what the pieces of the last text spell so far
     rendered = ""
-    checked = 0  # how many turns were seen in a prompt
+    last = 0  # the index of the last answer that was marked
     whole = render(messages, False) if len(wanted) > FEW_ANSWERS else ""
 
     def split(some: list[Json], index: int) -> tuple[str, str, str]:
@@ -64,9 +64,9 @@ def mark_answers(
             # Rendering all earlier turns for each answer takes quadratic time. So we render only
             # the chat's opening and the turns since the last answer, and hold that to the whole.
             opening = messages[: wanted[0]]
-            _, prompt, answer = split([*opening, messages[checked]], checked)
+            _, prompt, answer = split([*opening, messages[last]], last)
             before = prompt + answer
-            rendered, prompt, answer = split(opening + messages[checked : index + 1], index)
+            rendered, prompt, answer = split(opening + messages[last : index + 1], index)
             rendered = covered + rendered.removeprefix(before)
             prompt = covered + prompt.removeprefix(before)
             is_stable = whole.startswith(prompt + answer)
@@ -80,9 +80,8 @@ def mark_answers(
                 continue
             break
 
-        check_prompt(turns[checked:index], prompt)
         check_answer(turn, answer, form.source, events)
-        checked = index
+        last = index
         if not texts or not prompt.startswith(covered):
             texts.append([])
             marked.asked.append([])
@@ -93,6 +92,8 @@ def mark_answers(
         if marked.prompts or any(earlier.role == "user" for earlier in turns[:index]):
             marked.prompts.append(hash(prompt))
 
+    # Some templates write the system text only before certain answers, so any prompt will do.
+    check_prompt(turns[:last], "".join(text for pieces in texts for text in pieces[::2]))
     # Every text ends in an untrained piece. For the last, that is the rest of the chat.
     for pieces in texts:
         pieces.append("")

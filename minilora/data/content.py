@@ -81,10 +81,11 @@ def content_of(row: Row, source: Source, form: Format, limits: Limits, events: E
 def check_not_rendered(prompt: str, column: str, form: Format) -> None:
     is_left_alone = LITERAL in form.source and BREAK not in prompt
     if RENDERED.match(readable(prompt)) and not is_left_alone:
-        flags = ["--prompt-template", f"{{{column}}}", "--chat-template", "none"]
         raise InputError(
             "its prompt has been through a chat template already. Give the bare question, or to "
-            f"train it just as it is, add:\n  {shlex.join(flags)} --trust-special-tokens"
+            "train it just as it is, add:\n"
+            f"  --prompt-template {shlex.quote(f'{{{column}}}')} --chat-template none "
+            "--trust-special-tokens"
         )
 
 

@@ -153,7 +153,7 @@ def from_run(given: Json) -> Json:
     settings = follow_moves(stored, given)
     for name in FILE_OPTIONS:
         if name in stored and settings[name] == stored[name]:
-            check_still_there(name, stored[name])
+            check_still_there(flag(name), stored[name], f"add {flag(name)} with its new place")
     # A run that was to replace another goes on to replace it.
     settings["overwrite"] = folder != output
     if os.environ.get("WORLD_SIZE", "1") == "1":
@@ -161,14 +161,11 @@ def from_run(given: Json) -> Json:
     return settings
 
 
-def check_still_there(name: str, value: str | tuple[str, ...]) -> None:
-    paths = [value] if isinstance(value, str) else value
+def check_still_there(what: str, value: str | tuple[str, ...] | None, if_moved: str) -> None:
+    paths = [value] if isinstance(value, str) else value or ()
     for path in map(Path, paths):
         if path.is_absolute() and not path.exists():
-            raise InputError(
-                f"The run's {flag(name)}, {path}, is gone. If it has moved, add {flag(name)} "
-                "with its new place."
-            )
+            raise InputError(f"The run's {what}, {path}, is gone. If it has moved, {if_moved}.")
 
 
 def run_to_resume(output: Path, given: Json) -> Path | None:

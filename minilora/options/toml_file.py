@@ -33,7 +33,8 @@ def read_toml(path: Path) -> Json:
         raise InputError(f"{path} is not valid TOML: {cause}. Write `key = value` lines.") from None
     check_depth(values, path)
     settings = check_stored(values, path)
-    if path.name == names.SETTINGS and values.get("format_version") in (1, 2):
+    is_on_the_hub = not Path(settings.get("model", "")).is_absolute()
+    if is_on_the_hub and path.name == names.SETTINGS and values.get("format_version") in (1, 2):
         # These versions kept the base's commit only beside the adapter.
         commit = read_record(str(path.parent)).get("base_commit")
         settings |= check_all({"revision": commit}, path)

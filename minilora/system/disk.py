@@ -105,7 +105,7 @@ def detect_encoding(data: bytes) -> str:
 
 def announce_encoding(name: object, encoding: str, text: str, remedy: str, bad_line: int) -> None:
     """Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart."""
-    found = None if text.isascii() else NOT_ASCII.search(text)
+    found = NOT_ASCII.search(text)
     if encoding.startswith("utf"):
         note(f"{name} is read as {encoding}. Is that wrong? {remedy}")
     elif found:

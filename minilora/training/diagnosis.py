@@ -11,11 +11,10 @@ from minilora.training.history import Evaluation, best_evaluation, curve, evalua
 CLEAR_SHARE = 0.05
 CLEAR_AMOUNT = 0.01
 BLOW_UP = 0.5  # Small losses are erratic, so a smaller rise in training is no sign of divergence.
+LOWER_RATE = "Try --lr auto, or a fifth of the rate that this run had."
 
 
-def diagnose(
-    history: list[Json], metric: str | None, lr: float, auto_lr: float, stopped_early: bool = False
-) -> str | None:
+def diagnose(history: list[Json], metric: str | None, stopped_early: bool = False) -> str | None:
     """One line with what to try, or None if the curves look sound."""
     losses = [point.value for point in curve(history, "loss")]
     if not losses:
@@ -23,11 +22,10 @@ def diagnose(
     # One step's loss depends on its rows. The jumps between neighbours show by how much.
     noise = median([abs(a - b) for a, b in pairwise(losses)] or [0])
     held_out = evaluations(history, metric)
-    lower_rate = f"Try a lower rate, such as --lr {min(lr / 5, auto_lr):.1g}."
 
     rise = training_rise(losses, noise)
     if rise:
-        return f"The run diverged: {rise}. {lower_rate}"
+        return f"The run diverged: {rise}. {LOWER_RATE}"
     if held_out:
         best = best_evaluation(history, metric)
         last = held_out[-1]
@@ -36,7 +34,7 @@ def diagnose(
             third = max(1, len(losses) // 3)
             up_to_best = losses[: best.step][-third:] or losses[:1]
             if is_below(up_to_best, losses[-third:], noise):
-                return f"The run diverged: the held-out loss {rise}. {lower_rate}"
+                return f"The run diverged: the held-out loss {rise}. {LOWER_RATE}"
             return (
                 f"The run overfitted: the held-out loss {rise}, while the training loss did not. "
                 "Use best/, or try fewer --epochs, a lower --lr or more rows."
@@ -44,10 +42,10 @@ def diagnose(
     fall = late_fall(held_out, losses, noise)
     if not fall or stopped_early:  # More steps would not help a run that ran out of patience.
         return None
-    remedy = "Try more --epochs or --steps"
-    if lr < auto_lr / 2:
-        remedy += f", or a higher rate: --lr auto gives {auto_lr:.2g}"
-    return f"The run was still improving quickly when it ended: {fall}. {remedy}."
+    return (
+        f"The run was still improving quickly when it ended: {fall}. Try more --epochs or --steps, "
+        "or a higher --lr."
+    )
 
 
 def training_rise(losses: list[float], noise: float) -> str | None:

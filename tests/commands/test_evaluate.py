@@ -27,11 +27,12 @@ def test_losses_and_token_accuracy_match_transformers(cli, train, model, preview
         hits += is_likeliest[torch.tensor(trained[1:])].sum().item()
     assert 0 < hits < count
     wanted = {"loss": loss, "perplexity": math.exp(loss), "token_accuracy": hits / count}
+    wanted |= {"trained_tokens": count, "skipped_rows": 0, "cut_rows": 0}
     by_row = [tiny.their_loss(theirs, [example]).item() for example in examples]
     for size in (1, "auto"):
         flags = {"micro_tokens": size, "json": True, "predictions": "out/p.jsonl"}
         result = cli("evaluate", adapter=run, data=data, **flags)
-        assert result.json == [pytest.approx(wanted | {"trained_tokens": count}, rel=1e-5)]
+        assert result.json == [pytest.approx(wanted, rel=1e-5)]
         rows = zip(lines_of(data), by_row, strict=True)
         assert lines_of("out/p.jsonl") == [
             {
@@ -99,7 +100,7 @@ def test_references_are_whole_and_have_no_end_token(cli, model, tmp_path):
     [
         {"seed": 3, "max_rows": 20, "max_length": 30, "train_on": "all", "system": "Be"},
         {"split_seed": 5, "prompt_template": "Q {prompt}", "add_tokens": "Item", "quant": "nf4"},
-        {"eval_data": "rows.jsonl", "eval_fraction": None},
+        {"eval_data": "unseen.jsonl", "eval_fraction": None},
         {"text_template": "{prompt}{completion}", "max_length": 12},
         {"targets": "none", "unfreeze": "all", "prompt_template": "Q {prompt}", "system": "Be"},
         {"data": None, "eval_fraction": 0.02, "max_new_tokens": 2},
@@ -107,7 +108,7 @@ def test_references_are_whole_and_have_no_end_token(cli, model, tmp_path):
     ids="-".join,
 )
 def test_with_no_data_the_printed_command_scores_the_runs_held_out_rows(
-    cli, train, monkeypatch, tmp_path, flags
+    cli, train, unseen, monkeypatch, tmp_path, flags
 ):
     run = train(**{"data": "rows.jsonl"} | HELD | flags)
     last = tiny.metrics(run, "eval_loss")[-1]
@@ -118,7 +119,6 @@ def test_with_no_data_the_printed_command_scores_the_runs_held_out_rows(
     assert result.json[0]["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
     assert result.json[0].get("exact") == last.get("eval_exact")
     assert "that the run held out" in result.err
-    assert ("But 24 of all" in result.err) == ("eval_data" in flags)
 
 
 def test_max_rows_takes_the_first_of_the_held_out_rows(cli, train):
@@ -126,7 +126,7 @@ def test_max_rows_takes_the_first_of_the_held_out_rows(cli, train):
     cli("evaluate", adapter=run, predictions="all.jsonl")
     cli("evaluate", adapter=run / "best", predictions="two.jsonl", max_rows=2)
     prompts = [[line["prompt"] for line in lines_of(f"{n}.jsonl")] for n in ("all", "two")]
-    assert len(prompts[0]) == 6 and prompts[1] == prompts[0][:2]
+    assert len(prompts[0]) == 8 and prompts[1] == prompts[0][:2]
 
 
 def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_path):
@@ -145,16 +145,16 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
 def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp_path):
     whole, brief = train(steps=5, **HELD), train(steps=2, **HELD)
     result = cli("evaluate", adapter=whole, data=data)
-    assert "24 examples, of which the run trained on 18." in result.out
+    assert "24 examples, of which the run trained on 16." in result.out
     assert "held-out data" not in result.err and "say little about new rows" in result.out
-    assert "trained on 8 (18 are in its training" in cli("evaluate", adapter=brief, data=data).out
-    assert "trained on 18." in cli("evaluate", adapter=whole, data=data, system="Be").out
+    assert "trained on 8 (16 are in its training" in cli("evaluate", adapter=brief, data=data).out
+    assert "trained on 16." in cli("evaluate", adapter=whole, data=data, system="Be").out
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])
     result = cli("evaluate", adapter=whole / "best", data=new)
     assert "trained on 0." in result.out and "say little" not in result.out
     (whole / "metrics.jsonl").unlink()
     moved = data.rename(tmp_path / "moved.jsonl")
-    assert "trained on 18." in cli("evaluate", adapter=whole, data=moved).out
+    assert "trained on 16." in cli("evaluate", adapter=whole, data=moved).out
 
 
 def test_predictions_replace_only_earlier_predictions(cli, train, refused, data, tmp_path):

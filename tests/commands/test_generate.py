@@ -9,9 +9,7 @@ import minilora
 from minilora.commands.generate import text_pieces
 from minilora.core.cache import Cache
 from minilora.core.tiled_attention import TiledRows
-from minilora.data.tokenizer import load_tokenizer
 from minilora.models.sampling import pick
-from minilora.system.hub import Repo
 
 PROMPTS = ["yes: the tall oak", "a", "yes: the tall oak by the river bank", "yes: the", "a"]
 
@@ -47,6 +45,7 @@ def test_each_row_of_a_batch_gets_what_it_gets_alone_and_any_stop_id_ends_it(
     folder = copy(variant, "bytes")
     stops = [greedy(folder, prompt, 12)[0][place] for prompt, place in ((PROMPTS[0], 3), ("a", 6))]
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[*stops, tiny.EOS])
+    tiny.edit_json(folder / "tokenizer_config.json", eos_token=...)  # or plain tokens are no stops
     data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
     found = cli(
         "generate", model=folder, data=data, json=True, max_new_tokens=12, batch_size=4
@@ -63,8 +62,9 @@ def test_each_row_of_a_batch_gets_what_it_gets_alone_and_any_stop_id_ends_it(
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces", "legacy"])
 def test_streamed_pieces_join_to_the_text_with_no_broken_characters(model, kind):
-    tokenizer, text = load_tokenizer(Repo(str(model("llama", kind)))), "yes  你好 ye 🙂🙂 é\n\nyes"
-    pieces = list(text_pieces(tokenizer.encode(text), tokenizer))
+    form = tiny.minilora.load(model("llama", kind), device="cpu").description.form
+    text = "yes  你好 ye 🙂🙂 é\n\nyes"
+    pieces = list(text_pieces(form.tokenizer.encode(text), form))
     assert "".join(pieces) == text and len(pieces) > 10
 
 

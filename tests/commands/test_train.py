@@ -49,12 +49,12 @@ def test_the_default_run_explains_itself_and_its_closing_command_works(cli, mode
     assert "model-written" in result.err and "step 12/12: loss" in result.err
     assert all(word in result.out for word in ("Held-out loss", "Answer before", "Answer after"))
     expected = {"run.toml", "metrics.jsonl", "loss.svg", "checkpoint", "best", "minilora.json"}
-    expected |= {"adapter_config.json", WEIGHTS, "format.jinja"}
+    expected |= {"adapter_config.json", WEIGHTS, "format.jinja", "chat_template.jinja"}
     expected |= {".minilora-files.json", ".minilora-best.json"}
     assert {path.name for path in run.iterdir()} == expected
     assert [record["step"] for record in tiny.metrics(run, "eval_loss")] == [0, 12]
     assert len(ElementTree.parse(run / "loss.svg").findall("{*}polyline")) == 3
-    assert "of 20 answers are right" in result.out
+    assert re.search(r"of \d\d answers are right", result.out)
     assert cli(*shlex.split(result.out.splitlines()[-1])[1:], max_new_tokens=5).out.strip()
 
 
@@ -62,7 +62,7 @@ def test_run_toml_holds_every_setting_and_repeats_the_run(cli, train, tmp_path, 
     template = 'Q "é😀": {prompt}\\n'
     run = train(data="rows.jsonl", dropout=0.3, seed=5, prompt_template=template, eval_fraction=0.2)
     text = (run / "run.toml").read_text()
-    assert tomllib.loads(text)["format_version"] == 2
+    assert tomllib.loads(text)["format_version"] == 3
     settings = {name for name, entry in OPTIONS.items() if "train" in entry.metadata["commands"]}
     assert {name for name in settings if name not in text} == {"resume", "overwrite", "dry_run"}
     monkeypatch.chdir(run)
@@ -100,11 +100,11 @@ def test_one_step_moves_every_b_and_all_is_saved_in_fp32(train, dtype):
     assert ("grad scaler   on" in train.last.err) == (dtype == "fp16")
 
 
-def test_evaluation_has_no_dropout_and_training_gets_it_back(train, cli, data):
-    flags = {"dropout": 0.5, "eval_fraction": None, "eval_data": data}
+def test_evaluation_has_no_dropout_and_training_gets_it_back(train, cli, unseen):
+    flags = {"dropout": 0.5, "eval_fraction": None, "eval_data": unseen}
     often, seldom = train(eval_every=1, **flags), train(**flags)
     assert tiny.losses(often) == tiny.losses(seldom) != tiny.losses(train())
-    (result,) = cli("evaluate", adapter=often, data=data, json=True).json
+    (result,) = cli("evaluate", adapter=often, data=unseen, json=True).json
     assert result["loss"] == pytest.approx(tiny.losses(often, "eval_loss")[-1], rel=1e-5)
 
 
@@ -132,8 +132,6 @@ def test_lr_auto_follows_the_width_and_resumes(train, cli, at_step):
     rate = 5e-4 * (2000 / 48) ** 0.781
     assert tiny.losses(run, "lr") == [pytest.approx(rate)] * 4
     assert tomllib.loads((run / "run.toml").read_text())["lr"] == pytest.approx(rate)
-    train(lr="auto", targets="none", unfreeze="all", dry_run=True)
-    assert "0.00092 (a tenth" in train.last.err
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])

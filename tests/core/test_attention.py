@@ -152,3 +152,26 @@ def test_the_kernel_that_is_announced_is_the_one_that_runs(train, monkeypatch, f
     watch(attention, "plain_attention", "math")
     train(steps=1, **flags)
     assert ran == {kernel} and f"attention     {kernel} (" in train.last.err
+
+
+def test_large_scores_keep_their_differences_in_bf16_in_training_and_generation():
+    q, k, v = (x.bfloat16() for x in random_qkv())
+    q[..., 3], k[..., 3] = 69, 175  # as Qwen 2's biases are
+    pattern = AttentionPattern(8, kernel="tiled")
+    exact = [x.double().requires_grad_() for x in (q, k, v)]
+    expected = by_definition(pattern, *exact)
+    inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+    found = TiledRows([list(range(LENGTH))], "cpu").attend(pattern, 0, *inputs)
+    torch.testing.assert_close(found.double(), expected, atol=0.03, rtol=0)
+    upstream = torch.randn_like(found)
+    (of_v,) = torch.autograd.grad(found, inputs[2], upstream)
+    (expected_of_v,) = torch.autograd.grad(expected, exact[2], upstream.double())
+    torch.testing.assert_close(of_v.double(), expected_of_v, atol=0.06, rtol=0)
+
+    start = Cache(TiledRows([list(range(9))], "cpu"), 9)
+    start.attend(pattern, 0, q[:9], k[:9], v[:9])
+    cache = Cache(TiledRows([list(range(LENGTH - 1))], "cpu"), LENGTH, Prefix(9, start.layers))
+    cache.attend(pattern, 0, q[9:-1], k[9:-1], v[9:-1])
+    cache.advance([0])
+    last = cache.attend(pattern, 0, q[-1:], k[-1:], v[-1:])
+    torch.testing.assert_close(last.double(), expected[-1:], atol=0.03, rtol=0)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import minilora
-from minilora.core import few_rows, gpu_lora, kernels, quant, round_shapes
+from minilora.core import few_rows, gpu_lora, int8, kernels, quant, round_shapes
 from minilora.core.adapt import trainable
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import Example, make_batch
@@ -215,3 +215,35 @@ def test_rounding_adds_at_most_an_eighth_and_only_on_a_mac():
     for size in range(1, 5000):
         assert size <= round_shapes.rounded_up(size, "mps") <= max(size + 31, size * 9 / 8)
         assert round_shapes.rounded_up(size, "cuda") == size
+
+
+class Calls(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.seen.append((function, arguments, options or {}))
+        return function(*arguments, **options or {})
+
+
+def test_off_the_cpu_products_take_only_the_layouts_that_are_safe_there():
+    codes = torch.empty(24, 40, dtype=torch.int8, device="meta")
+    grad = torch.empty(32, 24, dtype=torch.bfloat16, device="meta")
+    with Calls() as calls:
+        assert kernels.matmul(grad, codes.bfloat16().T).shape == (32, 40)
+        assert int8.int8_matmul(grad, codes).shape == (32, 40)
+    assert F.linear not in [function for function, _, _ in calls.seen]
+    ((a, b),) = [arguments for function, arguments, _ in calls.seen if function is torch._int_mm]
+    assert a.is_contiguous() and b.T.is_contiguous()
+
+
+def test_only_cuda_copies_a_mask_without_waiting():
+    rows = make_batch(
+        [Example([1] * 300 + [n, 2], [False] * 301 + [True]) for n in range(9)], "meta"
+    ).rows
+    x = torch.empty(309, 2, 8, device="meta")
+    with Calls() as calls:
+        rows.attend(AttentionPattern(8, kernel="math"), 0, x, x, x)
+    flags = [options["non_blocking"] for _, _, options in calls.seen if "non_blocking" in options]
+    assert flags and not any(flags)

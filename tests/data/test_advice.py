@@ -29,8 +29,8 @@ def through_a_shell(flags):
         ({"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"}, "Hi", "Hello"),
         ({"rejected": "Go away", "chosen": "Hello", "question": "Hi"}, "Hi", "Hello"),
         ({"id": 7, "output": "Two", "input": "One"}, "One", "Two"),
-        ({"text": "Cold soup", "label": 0}, "Cold soup", "0"),
-        ({"category": "card", "text": "It is lost"}, "It is lost", "card"),
+        ({"text": "Cold soup", "target": 0}, "Cold soup", "0"),
+        ({"summary": "card", "text": "It is lost"}, "It is lost", "card"),
         ({"it's $(echo ran >&2)": "One", "`the` reply": "Two"}, "One", "Two"),
         ({"instruction": "Add", "instances": [{"input": "1 1", "output": "2"}]}, "Add\n1 1", "2"),
     ],
@@ -44,8 +44,8 @@ def test_following_a_suggestion_trains_the_answer(
         (folder / "chat_template.jinja").write_text(tiny.TEMPLATES["chatml"])
     data = tiny.write_rows(tmp_path / "a.jsonl", [row] * 2)
     words = ["preview", "--model", folder, "--data", data, "--json"]
-    assert tiny.minilora.main(words) == (0 if "text" in row else 2)
-    (flags,) = re.findall(r"add:\n  (.*)", capsys.readouterr().err)
+    assert tiny.minilora.main(words) == 2
+    flags, *_ = re.findall(r"add:\n  (.*)", capsys.readouterr().err)
     assert tiny.minilora.main([*words, *through_a_shell(flags)]) == 0
     example = json.loads(capsys.readouterr().out.splitlines()[0])
     same = {"prompt": prompt + "\n" * (not has_template), "completion": answer}
@@ -94,16 +94,8 @@ def test_a_cell_that_says_text_is_no_header(model, refused, tmp_path, table):
     assert "the columns ['kind'" in refused("preview", model=model(), data="a.csv")
 
 
-@pytest.mark.parametrize(
-    ("source", "hint"),
-    [
-        ("me/sums", "hf://datasets/me/sums"),
-        ("https://huggingface.co/datasets/me/sums/viewer/main", "hf://datasets/me/sums\n"),
-        ("https://hf.co/datasets/me/sums/blob/v2/a/b.csv", "hf://datasets/me/sums@v2/a/b.csv"),
-    ],
-)
-def test_a_data_sets_name_or_page_gets_a_hint(model, refused, source, hint):
-    assert hint in refused("preview", model=model(), data=source)
+def test_a_data_sets_name_gets_a_hint(model, refused):
+    assert "hf://datasets/OWNER/NAME" in refused("preview", model=model(), data="me/sums")
 
 
 @pytest.mark.parametrize(

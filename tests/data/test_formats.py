@@ -156,7 +156,7 @@ def test_each_template_gets_arguments_as_it_wants_them(with_template, preview, s
     [
         ("m.content[:12]", 2, "no place for an answer"),
         ("m.content * 2", 2, "twice"),
-        ("m.content if m.role != 'system' else ''", 0, "Warning: 1 with a system turn that"),
+        ("m.content if m.role != 'system' else ''", 2, "no place for a system turn"),
         ("m.content.replace('  ', ' ')", 0, "white space that the chat template changes"),
     ],
 )

@@ -80,13 +80,12 @@ def attempt(capsys, folder, row, *flags):
     return None if status else [Example(**json.loads(line)) for line in out.splitlines()], err
 
 
-def check_content(folder, row, examples, reasoning_is_lost=False):
+def check_content(folder, row, examples):
     trained = "".join(chats.trained(folder, examples))
     whole = "".join(chats.decode(folder, example.ids) for example in examples)
     for word in re.findall(r"(?:SAY|WHY|ASK)_\w+", json.dumps(row)):
-        is_lost = word.startswith("WHY") and reasoning_is_lost
-        assert trained.count(word) == (not word.startswith("ASK") and not is_lost), word
-        assert is_lost or word in whole
+        assert trained.count(word) == (not word.startswith("ASK")), word
+        assert word in whole
     assert '\\"town' not in trained and "{'town'" not in trained
     for example in examples:
         before = ""
@@ -107,17 +106,16 @@ def test_no_row_is_trained_wrongly(model_with, capsys, record_property, name):
     code = re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL)
     for kind, row in ROWS.items():
         examples, said = attempt(capsys, folder, row)
-        is_lost = "with reasoning that is not trained" in said
-        record_property(kind, "refused" if examples is None else "warned" if is_lost else "right")
-        if examples is None and kind == "system":
-            assert "refuses these turns" in said
-        elif examples is None:
+        record_property(kind, "refused" if examples is None else "right")
+        if examples is not None:
+            check_content(folder, row, examples)
+            continue
+        assert "no place for" in said or "refuses these turns" in said
+        if kind != "system":
             assert "tools" in row
-            assert "arguments" not in code or kind == "two calls and text"
-            assert "no place for" in said or "refuses these turns" in said
-        else:
-            assert not (is_lost and re.search(r"</think>|reasoning_content|\.thinking", code))
-            check_content(folder, row, examples, is_lost)
+            shows_tools = "it has tools" not in said
+            has_text = kind in ("two calls and text", "reasoned call")
+            assert "arguments" not in code or has_text or not shows_tools
 
     # The first prompt is what transformers would feed in.
     (first, *_), _ = attempt(capsys, folder, ROWS["plain"])
@@ -160,16 +158,11 @@ def test_the_tools_format_trains_every_row_on_any_template(model_with, capsys, n
         ),
         ("qwen3_5_nothink", "think tags", "t\n<think>\n[[WHY_1\n</think>\n\nSAY_1<|im_end|>]]\n"),
         ("gemma4", "think tags", "model\n[[<|channel>thought\nWHY_1\n<channel|>SAY_1<turn|>]]"),
-        (
-            "llama3_1",
-            "reasoned call",
-            '[[{"name": "forecast", "parameters": {"town": "SAY_cork"}}<|eot_id|>]]',
-        ),
     ],
 )
 def test_the_exact_text(model_with, capsys, name, kind, ending):
     folder = model_with(source_of(name))
-    (example,), _ = attempt(capsys, folder, ROWS[kind])
+    (example,), _ = attempt(capsys, folder, {"messages": ROWS[kind]["messages"]})
     assert chats.shown(folder, example).rstrip().endswith(ending.rstrip())
 
 

@@ -40,8 +40,8 @@ def test_the_update_is_added_in_fp32_and_rounded_once(model, train, cli):
     cli("merge", adapter=run, output="merged", dtype="bf16")
     merged, path = load_file("merged/model.safetensors"), "model.layers.1.mlp.up_proj"
     a, b = (update[f"base_model.model.{path}.lora_{x}.weight"].double() for x in "AB")
-    exact = (base[f"{path}.weight"] + 3 * b @ a).bfloat16()
-    assert (merged[f"{path}.weight"] != exact).float().mean() < 1e-3
+    exact = base[f"{path}.weight"] + 3 * b @ a
+    assert ((merged[f"{path}.weight"] - exact).abs() <= exact.abs() / 2**7).all()  # one step
     assert (
         merged.keys() == base.keys() and tiny.theirs("merged", dtype="auto").dtype == torch.bfloat16
     )

@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -117,13 +118,34 @@ def test_a_failed_replacement_costs_nothing(train, at_step):
     assert "File too large" in train.last.err and tiny.contents(run) == before
 
 
-def test_a_stopped_replacement_takes_the_folder_and_resumes_there(train, cli, at_step):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_stopped_replacement_leaves_the_result_and_resumes(train, cli, at_step, hangups, name):
     whole, run = train(**NEW), train(**OLD)
-    at_step(3, tiny.stop)
+    before = tiny.contents(run)
+    at_step(3, lambda: signal.raise_signal(getattr(signal, name)))
     train(output=run, overwrite=True, status=1, **NEW)
-    assert len(tiny.losses(run)) == 3 and not (run / ".minilora-next").exists()
-    cli("train", output=run, resume=True)
+    assert tiny.contents(run) == before and "--resume" in train.last.err
+    assert "after step 3" in cli("train", output=run, resume=True).err
     assert_same_run(whole, run)
+
+
+@pytest.mark.parametrize("file", ["run.toml", "state.pt"])
+def test_a_replacement_that_saved_nothing_is_to_be_started_again(train, monkeypatch, file):
+    whole, run = train(**NEW), train(**OLD)
+    before = tiny.contents(run)
+    real = os.replace
+
+    def replace(source, target):
+        if str(target).endswith(file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        train(output=run, overwrite=True, status=1, **NEW)
+    assert "the same command again" in train.last.err and "--resume" not in train.last.err
+    assert tiny.contents(run) == before
+    assert_same_run(whole, train(output=run, overwrite=True, **NEW))
 
 
 @pytest.mark.parametrize(

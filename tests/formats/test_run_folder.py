@@ -212,7 +212,7 @@ def test_an_adapters_record_cannot_steer_a_command(train, cli, refused, data):
     result = cli("train", adapter=downloaded, data=data, steps=1)
     assert "sets 'output', 'overwrite', 'eval_data', 'lr'. That is ignored" in result.err
     (settings,) = (path.read_text() for path in Path("runs").glob("*/run.toml"))
-    assert all(line in settings for line in ('"int8"', '"Be brief."', "lr = 0.0002"))
+    assert all(line in settings for line in ('"int8"', '"Be brief."', "lr = 0.009"))
     assert tiny.contents(victim) == before
     for damage in ({"settings": 5}, {"settings": {}, "date": "last week"}):
         tiny.edit_json(downloaded / "minilora.json", **damage)

@@ -120,6 +120,7 @@ class User:
                 (file in found if file in WEIGHTS else found.get(file) == content)
                 for file, content in tiny.contents(self.clean / name).items()
                 if file.endswith((".json", ".jinja", ".safetensors")) and "/" not in file
+                if name in "2m" or file != "chat_template.jinja"  # An adapter is whole without it.
             )
         ]
 
@@ -153,7 +154,7 @@ class User:
     def check_result(self, folder, clean, story):
         found = tiny.contents(folder)
         for name, content in tiny.contents(clean).items():
-            if name.endswith("README.md") and folder / name in self.own:
+            if name.endswith(("README.md", "chat_template.jinja")) and folder / name in self.own:
                 continue
             assert name in found and folder / name not in self.own, story
             if name.endswith((".json", ".jinja", ".safetensors")):

@@ -50,8 +50,8 @@ def their_prompt(folder, turns=TURNS):
     ("flags", "cause"),
     [
         ({"add_tokens": "<x>"}, "it has trained token rows."),
-        ({"unfreeze": ["input_layernorm", "lm_head"]}, "modules (input_layernorm, lm_head)."),
-        ({"add_tokens": "<x>", "unfreeze": "norm", "json": True}, "rows and unfrozen modules"),
+        ({"unfreeze": ["input_layernorm", "lm_head"]}, "whole modules."),
+        ({"add_tokens": "<x>", "unfreeze": "norm", "json": True}, "rows and whole modules"),
     ],
     ids=str,
 )
@@ -88,14 +88,13 @@ def test_a_layer_with_its_own_forward_and_no_dense_is_promised_no_merge(train):
             return super().forward(x).tanh()
 
     train(plugins={"layer": Bent})
-    assert "Merging works only if Bent.dense()" in note_in(train.last.err)[0]
+    assert "(Bent), which merge only if linear" in note_in(train.last.err)[0]
 
 
 def test_a_custom_layer_is_merged_by_what_has_its_class(train, model, data, capsys):
     train(plugins={"layer": Unstated})
     line, command = note_in(train.last.err)
     assert "custom layers (Unstated)" in line and not command.startswith("minilora ")
-    assert "dense()" not in line
 
     minilora.train(model(), data=data, layer=Unstated, steps=1, eval_fraction=0, output="own")
     _, call = note_in(capsys.readouterr().err)
@@ -110,7 +109,7 @@ def test_a_custom_layer_is_merged_by_what_has_its_class(train, model, data, caps
     ("variant", "settings", "cause", "in_vllm_too"),
     [
         ("llama", {"use_dora": True}, "DoRA layers", True),
-        ("llama", {"modules_to_save": ["norm"]}, "unfrozen modules", True),
+        ("llama", {"modules_to_save": ["norm"]}, "whole modules", True),
         ("llama", {"alpha_pattern": {"q_proj": 5}}, "more than one alpha", False),
         ("llama-tied-bias", {"target_modules": ["lm_head"]}, "a tied lm_head", False),
         ("llama", {"target_modules": ["lm_head"]}, None, False),
@@ -129,16 +128,16 @@ def test_save_says_it_once_for_a_model(model, capsys, variant, settings, cause, 
     if cause is None:
         assert NOTE not in printed
         return
-    line, command = note_in(printed)
+    line, _ = note_in(printed)
     assert cause in line and ("vLLM" in line) == in_vllm_too
-    assert command == "minilora merge --adapter 'my first' --output 'my first-merged'"
+    assert line.endswith("call save('my first-merged', merged=True).")
 
 
 def test_frozen_tables_of_a_resized_vocabulary_count(model, capsys):
     tiny.peft_adapter("theirs", model(), vocab=tiny.VOCAB + 8)
     tiny.write_tokenizer(Path("theirs"))
     minilora.load(adapter="theirs", device="cpu").save("ours")
-    assert "tables of its own (embed_tokens, lm_head)" in note_in(capsys.readouterr().err)[0]
+    assert "whole modules" in note_in(capsys.readouterr().err)[0]
 
 
 def test_the_suggested_folder_is_never_inside_the_adapters(tmp_path):

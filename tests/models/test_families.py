@@ -4,7 +4,9 @@ import sys
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 
+import minilora
 from minilora.models.rope import angles, frequencies, plain_rotate, rotate
 
 
@@ -128,3 +130,36 @@ def test_what_is_not_supported_is_refused_by_name_without_weights(copy, refused,
     tiny.edit_json((folder := copy()) / "config.json", **change)
     (folder / "model.safetensors").unlink()
     assert named in refused("train", model=folder)
+
+
+@pytest.mark.parametrize("attention", ["tiled", "flash", "math"])
+def test_huge_biases_in_the_slowest_rope_pair_cost_bf16_no_more_than_in_transformers(
+    copy, attention
+):
+    """As in Qwen 2: all scores gain about 4,000, where bf16 has steps of 16."""
+    folder = copy("qwen2")
+    tiny.edit_json(
+        folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 1e12}
+    )
+    weights = load_file(folder / "model.safetensors")
+    for name in weights:
+        for kind, size in (("q", 64), ("k", 176)):
+            if f"{kind}_proj.bias" in name:
+                weights[name] = (
+                    weights[name].view(-1, 8).index_fill(1, torch.tensor([3]), size).flatten()
+                )
+            if f"{kind}_proj.weight" in name:  # So that the large channel is itself exact in bf16.
+                weights[name] = (
+                    weights[name].view(-1, 8, 48).index_fill(1, torch.tensor([3]), 0).flatten(0, 1)
+                )
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    ids = tiny.random_ids(200)
+    exact = tiny.logits(tiny.theirs(folder), ids)
+    tiny.assert_same_logits(
+        tiny.ours(folder, attention=attention), tiny.theirs(folder), tolerance=0.01
+    )
+
+    ours = tiny.ours(folder, dtype="bf16", attention=attention)
+    batch = minilora.make_batch([minilora.Example([*ids, 0], [False] + [True] * 200)])
+    their_error = (tiny.logits(tiny.theirs(folder, dtype=torch.bfloat16), ids) - exact).norm()
+    assert (minilora.token_logits(ours, batch) - exact).norm() < 1.5 * their_error

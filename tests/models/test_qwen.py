@@ -113,7 +113,7 @@ def test_that_qwens_tokenizer_joins_accents_is_said_so_that_it_can_be_seen(copy,
     folder = copy("qwen3", "bytes")
     tiny.edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"})
     preview([{"prompt": "Where?", "response": "Cafe\u0301"}], model=folder)
-    assert r"'Cafe\u0301' is trained as 'Caf\xe9', which looks the same" in preview.last.err
+    assert r"'Cafe\u0301' is trained as 'Caf\xe9'" in preview.last.err
 
 
 def test_aliases_follow_each_makers_own_names():

@@ -55,7 +55,7 @@ def test_a_bad_command_line(refused, tmp_path, line, named):
         ("no_shuffle = 'yes'", "true or false"),
         ("targets = [1]", "list of names"),
         ("rank: 5", "not valid TOML"),
-        ("format_version = 3", "Upgrade minilora"),
+        ("format_version = 4", "Upgrade minilora"),
     ],
 )
 def test_a_bad_toml_file(refused, tmp_path, text, named):

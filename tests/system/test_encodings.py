@@ -1,8 +1,11 @@
 """Bytes become text, and whatever is not UTF-8 is shown to the user."""
 
 import json
+import re
+import sys
 
 import pytest
+import tiny
 
 from minilora.system.disk import read_text
 
@@ -40,15 +43,35 @@ def test_a_legacy_encoding_is_read_and_shown(preview, tmp_path, encoding):
 def test_unicode_is_read_exactly(tmp_path, capsys, name, encoding):
     text = f"prompt,completion\na,{UNICODE[name]}\n"
     (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    assert read_text(tmp_path / "a.csv") == text
+    assert read_text(tmp_path / "a.csv", guess=True) == text
     assert bool(capsys.readouterr().err) == ("16" in encoding)
 
 
-def test_damaged_utf_8_is_never_read_in_silence(model, cli, refused, tmp_path):
+def test_damaged_json_is_refused_unless_its_encoding_is_named(model, preview, refused, tmp_path):
     row = json.dumps({"text": "Où est le café ?"}, ensure_ascii=False).encode() + b"\n"
-    (tmp_path / "a.jsonl").write_bytes(row * 2 + row.replace(b"le", b"\xff") + row)
-    flags = {"model": model(), "data": "a.jsonl"}
-    assert "--encoding utf-8" in cli("preview", **flags).err
-    assert "line 3: not valid utf-8" in refused("preview", encoding="utf-8", **flags)
+    (path := tmp_path / "a.jsonl").write_bytes(row * 2 + row.replace(b"le", b"\xff") + row)
+    flags = {"model": model(), "data": path}
+    assert re.search("line 3: not valid utf-8.*--encoding", refused("preview", **flags))
     for name in ("klingon", "base64"):
         assert "is no encoding" in refused("preview", encoding=name, **flags)
+    clean = preview([json.loads(row)])
+    for encoding in ("utf-16", "utf-16-be", "utf-8-sig", "cp1252"):
+        path.write_bytes(row.decode().encode(encoding))
+        assert preview(path, encoding="cp1252" if encoding == "cp1252" else None) == clean
+
+
+def test_a_damaged_table_gets_both_causes_its_line_and_the_flag(preview, tmp_path):
+    rows = (
+        "question,answer\nFee?,It is €9 at the crêperie\nWhere?,Near the caf".encode() + b"\xe9\n"
+    )
+    (tmp_path / "a.csv").write_bytes(rows)
+    preview(tmp_path / "a.csv")
+    assert re.search("line 3: it has another encoding, or .* damaged.*--encoding", preview.last.err)
+
+
+def test_a_models_files_need_no_chardet(copy, cli, train, monkeypatch):
+    folder = copy()
+    (folder / "chat_template.jinja").write_text("é" + tiny.TEMPLATES["chatml"], encoding="utf-8")
+    run = train(model=folder)
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    assert cli("generate", adapter=run, prompt="a", max_new_tokens=2).out

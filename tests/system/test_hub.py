@@ -58,6 +58,8 @@ class Hub(BaseHTTPRequestHandler):
                 return self.answer(404, error="RevisionNotFound")
             listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
             return self.answer(200, json.dumps(listing).encode())
+        if self.server.outage:
+            return self.answer(*self.server.outage)
         if "/gated/" in path and self.headers["Authorization"] != "Bearer hf_made_up":
             return self.answer(401, error="GatedRepo")
         for word, status, error in (
@@ -101,7 +103,7 @@ def hub(model, data, tmp_path):
     server.files = {f"/me/tiny/resolve/main/{name}": body for name, body in files.items()}
     for name in ("README.md", "data/train.jsonl", "data/test.jsonl"):
         server.files[f"/datasets/me/set/resolve/main/{name}"] = data.read_bytes()
-    server.fetched, server.head = [], COMMIT
+    server.fetched, server.head, server.outage = [], COMMIT, None
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
     def run(*commands, before="", **variables):
@@ -169,20 +171,38 @@ def test_a_run_resumes_from_its_commit_when_the_branch_has_moved(hub, model, dat
         "train --output cut --resume",
         f"train --output local --resume --model {model()}",
         "train --output refused --resume --revision main",
+        f"{evaluate} --revision main",
         evaluate,
-        f"{evaluate} --revision {COMMIT}",
     )
-    assert resumed[0] == local[0] == 0 and COMMIT in resumed[1]
+    assert resumed[0] == local[0] == 0
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "cut")
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "local")
     assert refused[0] == 2 and "weights of me/tiny are not the ones" in refused[1]
-    assert moved[0] == 0 and "trained on other weights" in moved[1] and COMMIT in moved[1]
+    assert moved[0] == 0 and "trained on other weights" in moved[1]
     assert pinned[0] == 0 and "Warning" not in pinned[1]
+
+    assert json.loads((tmp_path / "whole/adapter_config.json").read_text())["revision"] == COMMIT
+    # Version 2 stored the commit only in minilora.json.
+    shutil.copytree("whole", "old")
+    tiny.edit_json(tmp_path / "old/adapter_config.json", revision=None)
+    tiny.edit_json(tmp_path / "old/minilora.json", format_version=2)
+    settings = (tmp_path / "old/run.toml").read_text().replace(f'revision = "{COMMIT}"', "")
+    (tmp_path / "old/run.toml").write_text(settings.replace("version = 3", "version = 2"))
+    results = hub.run(
+        "train whole/run.toml --output again",
+        f"train whole/run.toml --output elsewhere --model {other} --steps 1",
+        "train old/run.toml --output old-again --steps 1",
+        "generate --adapter old --prompt a --max-new-tokens 1",
+        "merge --adapter old --output merged",
+    )
+    assert all(status == 0 and "other weights" not in said for status, said in results)
+    tiny.assert_same_run(tmp_path / "whole", tmp_path / "again")
+    assert COMMIT in (tmp_path / "old-again/run.toml").read_text()
 
     hub.earlier_files = None
     shutil.rmtree(tmp_path / "cache")
     ((status, said),) = hub.run("train --output gone --resume")
-    assert status == 2 and f"its commit {COMMIT} is gone" in said
+    assert status == 2 and COMMIT in said and "--revision" in said
 
 
 def card(**configs):
@@ -229,7 +249,6 @@ def test_configs_and_splits_are_never_mixed(hub):
             "folders",
             "flat",
             "stages",
-            f"{held_out}alone",
             f"{held_out}shards",
             f"{held_out}flat/b",
         ),
@@ -241,7 +260,7 @@ def test_configs_and_splits_are_never_mixed(hub):
         ["data/train/0.jsonl", "data/train/1.jsonl"],
         ["rows.jsonl"],
     ]
-    causes = ["['easy', 'hard']", "['a', 'b']", "['train_sft', 'train_gen']", *["held-out"] * 3]
+    causes = ["['easy', 'hard']", "['a', 'b']", "['train_sft', 'train_gen']", *["held-out"] * 2]
     for message, cause in zip(found[5:], causes, strict=True):
         assert cause in message
     ((status, said),) = hub.run(f"preview --model me/tiny --data hf://datasets/me/{held_out}flat/a")
@@ -271,3 +290,33 @@ def test_a_revision_may_have_slashes(hub):
 def test_aliases_in_any_case():
     assert locate("OPT-125M") == "facebook/opt-125m"
     assert locate("SmolLM2-135M-instruct") == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("answer", [(503,), (429,), (401, b"", "GatedRepo")], ids=str)
+def test_a_cached_model_loads_and_resumes_whatever_the_hub_answers(hub, data, answer):
+    start = f"train --model me/tiny --data {data} --steps 4 --output cut"
+    assert hub.run(start, before=STOP_AT_STEP_3)[0][0] == 1
+    hub.outage = answer
+    results = hub.run(
+        "train --output cut --resume", "generate --model me/tiny --prompt a --max-new-tokens 1"
+    )
+    assert [status for status, _ in results] == [0, 0], results
+
+
+def test_an_adapter_loads_from_the_hub_with_its_format_and_tokens(hub, train, data):
+    run = train(system="Be brief.", add_tokens="<new>", eval_fraction=0.2)
+    for file in (run / "best").iterdir():
+        hub.files[f"/me/lora/resolve/main/{file.name}"] = file.read_bytes()
+    hub.files["/me/tiny/resolve/main/tokenizer.model"] = b"pieces"
+    ask = "--prompt <new> --max-new-tokens 9 --dtype fp32"
+    remote, local, trained, merged, missing = hub.run(
+        f"generate --adapter me/lora {ask}",
+        f"generate --adapter {run / 'best'} {ask}",
+        f"train --adapter me/lora --data {data} --steps 1",
+        "merge --adapter me/lora --model me/tiny --output merged",
+        "generate --adapter me/absent --prompt a",
+    )
+    assert remote[0] == trained[0] == merged[0] == 0
+    assert remote[1].rpartition("attention")[2] == local[1].rpartition("attention")[2]
+    assert tiny.contents("merged")["tokenizer.model"] == b"pieces"
+    assert missing[0] == 2 and "me/absent: it does not exist" in missing[1]

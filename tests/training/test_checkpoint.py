@@ -12,6 +12,7 @@ import tiny
 import torch
 from tiny import assert_same_run, crash
 
+from minilora.formats.run_folder.names import CHECKPOINT
 from minilora.training import checkpoint, monitor
 
 WEIGHTS = "adapter_model.safetensors"
@@ -79,10 +80,10 @@ def test_changes_are_named_and_a_moved_file_is_no_change(train, at_step, data):
 
 
 def test_weights_with_no_usable_checkpoint_are_not_overwritten(train):
-    os.truncate((run := train()) / checkpoint.FILE, 999)
+    os.truncate((run := train()) / CHECKPOINT, 999)
     train(output=run, resume=True, status=2)
     assert "truncated" in train.last.err
-    (run / checkpoint.FILE).unlink()
+    (run / CHECKPOINT).unlink()
     train(output=run, resume=True, status=2)
     assert "no checkpoint to resume" in train.last.err and (run / WEIGHTS).exists()
 
@@ -91,22 +92,22 @@ def test_changed_bytes_anywhere_in_a_checkpoint_are_refused(train, at_step):
     at_step(3, tiny.stop)
     run = train(status=1, eval_fraction=0.2)
     tiny.write_files(run, "config.json")
-    whole, rng = (run / checkpoint.FILE).read_bytes(), random.Random(0)
+    whole, rng = (run / CHECKPOINT).read_bytes(), random.Random(0)
     for start in [0, len(whole) - 512, *rng.sample(range(len(whole) - 512), 10)]:
         damaged = whole[:start] + rng.randbytes(512) + whole[start + 512 :]
-        (run / checkpoint.FILE).write_bytes(damaged)
+        (run / CHECKPOINT).write_bytes(damaged)
         before = tiny.contents(run)
         train(output=run, resume=True, eval_fraction=0.2, status=2)
-        assert f"{run / checkpoint.FILE} is truncated or damaged" in train.last.err
+        assert f"{run / CHECKPOINT} is truncated or damaged" in train.last.err
         assert tiny.contents(run) == before
-    assert f"--adapter {run} or --adapter {run / 'best'}.\n" in train.last.err
+    assert f"saved in {run} or in its best/, with --adapter" in train.last.err
     assert tiny.losses(train(adapter=run / "best"))  # and both of its remedies work
     assert len(tiny.losses(train(output=run, overwrite=True))) == 4
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(train):
-    path = train() / checkpoint.FILE
-    torch.save(torch.load(path) | {"format_version": 3}, path)
+    path = train() / CHECKPOINT
+    torch.save(torch.load(path) | {"format_version": 4}, path)
     train(output=path.parents[1], resume=True, status=2)
     assert "Upgrade minilora" in train.last.err
 
@@ -120,7 +121,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, at_step):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "state.pt: [Errno 27] File too large" in train.last.err
     assert os.listdir(broken / "checkpoint") == ["state.pt"]
-    assert torch.load(broken / checkpoint.FILE, weights_only=True)["history"][-1]["step"] == 4
+    assert torch.load(broken / CHECKPOINT, weights_only=True)["history"][-1]["step"] == 4
     assert_same_run(whole, train(output=broken, resume=True, **USUAL))
 
 

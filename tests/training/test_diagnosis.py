@@ -60,22 +60,17 @@ def blowing_up(done):
     ],
 )
 def test_each_kind_of_curve_gets_its_line(curves, options, said, seed):
-    line = diagnose(history(*curves, seed=seed, **options), None, 1e-3, 1e-3)
+    line = diagnose(history(*curves, seed=seed, **options), None)
     assert line is None if said is None else said in line and "\n" not in line and "--" in line
 
 
 def test_a_rising_loss_is_no_overfit_while_the_score_still_rises():
     records = history(memorising, rebounding, score=lambda done: done)
-    assert diagnose(records, "exact", 1e-3, 1e-3) is None
-
-
-def test_a_higher_rate_is_advised_only_below_the_rule():
-    assert "--lr auto" in diagnose(history(falling), None, 2e-4, 1e-3)
-    assert "--lr" not in diagnose(history(falling), None, 1e-3, 1e-3)
+    assert diagnose(records, "exact") is None
 
 
 def test_real_runs_say_it(train):
     start = train(steps=9, schedule="constant", eval_fraction=0.25)
     assert "still improving" in train.last.err
     train(adapter=start, steps=9, lr=3, eval_fraction=0.25, warmup=0)
-    assert "diverged" in train.last.err and "--lr 0.009" in train.last.err
+    assert "diverged" in train.last.err and "--lr auto" in train.last.err

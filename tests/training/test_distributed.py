@@ -97,10 +97,12 @@ QLORA = {"quant": "nf4", "checkpointing": "on", "unfreeze": "input_layernorm"}
         pytest.param({"dtype": "fp16"}, False, 1, marks=pytest.mark.slow),
     ],
 )
-def test_two_processes_give_one_processs_losses(train, launch, data, tmp_path, flags, shard, nodes):
+def test_two_processes_give_one_processs_losses(
+    train, launch, unseen, tmp_path, flags, shard, nodes
+):
     if shard and torch.__version__ < "2.12":
         pytest.skip("--shard needs torch 2.12")
-    one = train(eval_data=data, eval_fraction=None, **USUAL | flags)
+    one = train(eval_data=unseen, eval_fraction=None, **USUAL | flags)
     text = finish(launch(one / "run.toml", "--output", "two", *["--shard"] * shard, nodes=nodes))
     assert_same_losses(one, tmp_path / "two", 1e-3 if "dtype" in flags else 1e-5)
     assert text.count("Held-out loss") == text.count("trainable of") == 1
@@ -121,10 +123,8 @@ def test_two_processes_give_one_processs_answers_and_dpo_losses(train, launch, t
         pytest.skip("--shard needs torch 2.12")
     (tmp_path / "scored.py").write_text(SCORED)
     exec(SCORED, script := {"__name__": "scored"})
-    pairs = tiny.write_rows(
-        tmp_path / "pairs.jsonl", tiny.some_pairs(70)
-    )  # three batches to answer
-    flags = {"data": pairs, "eval_data": pairs, "eval_fraction": None, "max_new_tokens": 3}
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(140))
+    flags = {"data": pairs, "eval_fraction": 0.5, "max_new_tokens": 3}  # three batches to answer
     flags |= USUAL | {"objective": "dpo", "micro_tokens": 300, "steps": 3}
     one = train(plugins={"metric": script["letters"]}, **flags)
     arguments = [one / "run.toml", "--output", "two", *["--shard"] * shard]
@@ -156,16 +156,14 @@ sys.exit(minilora.main(layer=dora.DoRALinear, objective=dpo.DPO(), optimizer=lor
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="--shard needs torch 2.12")
 def test_sharded_ranks_with_plugins_train_stop_and_resume_as_one(train, launch, cli, tmp_path):
     (tmp_path / "probe.py").write_text(PROBE)
-    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(9))
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(18))
     plugins = {"layer": dora.DoRALinear, "objective": dpo.DPO(), "optimizer": lora_plus.lora_plus}
-    flags = USUAL | QLORA | {"data": pairs, "eval_data": pairs, "eval_fraction": None, "lr": 2e-4}
+    flags = USUAL | QLORA | {"data": pairs, "eval_fraction": 0.5, "lr": 2e-4}
     one = train(plugins=plugins, **flags)
     arguments = [one / "run.toml", "--output", "two", "--shard"]
     (agent,) = launch(*arguments, program=("probe.py", "train"))
     text = agent.communicate(timeout=120)[0]
     assert text.count("probe.py train --output two --resume") == text.count("trainable of") == 1
-    settings = tmp_path / "two/run.toml"
-    settings.write_text(settings.read_text().replace("shard = true", "shard = false"))
     assert "after step 5" in cli("train", output="two", resume=True, plugins=plugins).err
     assert_same_losses(one, tmp_path / "two", 1e-4)
     accuracies = [tiny.losses(run, "eval_reward_accuracy") for run in (one, tmp_path / "two")]
@@ -216,9 +214,9 @@ sys.exit(minilora.main())
 """
 
 
-def test_unlike_devices_all_compute_as_the_weakest(train, launch, data, tmp_path):
+def test_unlike_devices_all_compute_as_the_weakest(train, launch, unseen, tmp_path):
     (tmp_path / "unlike.py").write_text(UNLIKE)
-    one = train(eval_data=data, eval_fraction=None, **USUAL)
+    one = train(eval_data=unseen, eval_fraction=None, **USUAL)
     arguments = [one / "run.toml", "--output", "two", "--dtype", "auto"]
     assert "as the weakest" in finish(launch(*arguments, program=("unlike.py", "train")))
     assert_same_losses(one, tmp_path / "two")

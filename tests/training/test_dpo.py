@@ -1,9 +1,11 @@
 import csv
 import json
 import math
+import shlex
 import shutil
 import tomllib
 
+import chats
 import pytest
 import tiny
 import torch
@@ -56,7 +58,37 @@ def chatml(tmp_path):
             },
             {"prompt": "Sky?"},
         ),
-        ({"chosen": "Sky?\nIt is blue", "rejected": "Sky?\nNo"}, {"prompt": "Sky?\n"}),
+        ({"text": "Sky?", **SIDES}, {"prompt": "Sky?"}),
+        (
+            {
+                name: f"\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant: {text}"
+                for name, text in SIDES.items()
+            },
+            {"prompt": PAST[1:]},
+        ),
+        ({"prompt": "\n\nHuman: Sky?\n\nAssistant:", **SIDES}, {"prompt": "Sky?"}),
+        (
+            {"chosen": {"messages": [ASK, GOOD]}, "rejected": {"messages": [ASK, BAD]}},
+            {"prompt": "Sky?"},
+        ),
+        (
+            {
+                "input": {"messages": PAST},
+                "preferred_output": [GOOD],
+                "non_preferred_output": [BAD],
+            },
+            {"prompt": PAST},
+        ),
+        ({"chosen_messages": [*PAST, GOOD], "rejected_messages": [*PAST, BAD]}, {"prompt": PAST}),
+        (
+            {"question": "Sky?", "score_chosen": 9, "score_rejected": 2, "chosen_model": "a"}
+            | {"response_rejected": "No", "response_chosen": "It is blue"},
+            {"prompt": "Sky?"},
+        ),
+        (
+            {"context": "Day.", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "prompt": "Sky?"},
+            {"prompt": "Sky?\n\nDay."},
+        ),
     ],
     ids=lambda value: "-".join(value),
 )
@@ -69,19 +101,68 @@ def test_each_side_is_the_same_prompt_and_response_row(preview, chatml, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("prompt", "chosen", "rejected"),
+    ("row", "prompt"),
     [
-        ("The sky is", " blue.", " green."),
-        ("The sky is", " blue", " black"),
-        ("It is", " blue", " blue, I think"),
-        ("Pick one:", " (a)", " [b]"),
-        ("天空是", "蓝色的", "绿色的"),
+        ({"query": "Sky?", **SIDES}, "Sky?"),
+        ({"question": "Sky?", "weather": "A dry day.", **SIDES}, "Sky?\nA dry day."),
+        ({"prompt": "<|im_start|>user\nSky?<|im_end|>\n<|im_start|>assistant\n", **SIDES}, "Sky?"),
     ],
+    ids=["unknown", "unused", "rendered"],
 )
-def test_an_implied_prompt_ends_between_words(preview, prompt, chosen, rejected):
-    expected = preview([{"prompt": prompt, "response": side} for side in (chosen, rejected)])
-    row = {"chosen": prompt + chosen, "rejected": prompt + rejected}
-    assert preview([row], objective="dpo") == expected
+def test_following_the_flags_of_a_refusal_gives_the_pair(copy, cli, preview, tmp_path, row, prompt):
+    folder = copy("llama", "bytes")
+    tiny.edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>")
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATES["chatml"])
+    flags = {"model": folder, "data": tiny.write_rows(tmp_path / "a.jsonl", [row]), "json": True}
+    advice = cli("preview", objective="dpo", status=2, **flags).err.split("add:\n")[1]
+    found = cli("preview", *shlex.split(advice.splitlines()[0]), objective="dpo", **flags).json
+    asked = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    assert [chats.shown(folder, example.values()).rstrip() for example in found] == [
+        f"{asked}[[{answer}<|im_end|>]]" for answer in SIDES.values()
+    ]
+
+
+def test_a_template_that_splits_a_side_is_named(train, tmp_path):
+    (tmp_path / "t.jinja").write_text(tiny.TEMPLATES["unstable"])
+    row = {"prompt": "Sky?", "chosen": [GOOD, ASK, GOOD], "rejected": [BAD, ASK, BAD]}
+    flags = DPO | {"data": tiny.write_rows(tmp_path / "a.jsonl", [row]), "system": "S"}
+    train(status=2, chat_template="t.jinja", **flags)
+    assert "template rewrites earlier turns" in train.last.err
+    train(chat_template="t.jinja", train_on="last", **flags)
+
+
+def test_the_system_text_and_tools_of_an_adapter_are_kept(train, cli, preview, pairs, tmp_path):
+    shared = {"system": "Be a clerk.", "tools": chats.TOOLS}
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [row | shared for row in tiny.some_rows(8)])
+    start = train(data=rows, chat_template="tools")
+    spelt_out = [row | shared for row in tiny.some_pairs(16)]
+    expected = preview(spelt_out, objective="dpo", chat_template="tools")
+    assert preview(pairs, objective="dpo", adapter=start) == expected
+    run = train(adapter=start, data=pairs, eval_fraction=0.25, **DPO)
+    saved = json.loads((run / "minilora.json").read_text())["shared"]
+    assert saved == shared | {"thinking": False}
+    (result,) = cli("evaluate", adapter=run, json=True).json
+    assert result["loss"] == pytest.approx(tiny.losses(run, "eval_loss")[-1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "change", [{"targets": "q_proj"}, {"rank": 2}, {"system": "New", "alpha": 5}]
+)
+def test_a_replaced_starting_adapter_is_named(train, cli, refused, pairs, at_step, change):
+    start = train()
+    at_step(2, tiny.stop)
+    run = train(adapter=start, data=pairs, eval_fraction=0.25, status=1, **DPO)
+    train(output=start, overwrite=True, **change)
+    for said in (refused("evaluate", adapter=run), refused("train", output=run, resume=True)):
+        assert "is not the one that this run started from" in said and "Drop" not in said
+
+
+def test_the_reference_of_a_whole_model_is_quantised_as_its_run_was(train, cli, pairs):
+    flags = {"quant": "nf4", "targets": "none", "unfreeze": "norm", "eval_fraction": 0.25}
+    run = train(data=pairs, **DPO | flags)
+    (result,) = cli("evaluate", model=run, json=True).json
+    for name in ("loss", "reward_accuracy", "reward_margin"):
+        assert result[name] == pytest.approx(tiny.losses(run, f"eval_{name}")[-1], rel=1e-3)
 
 
 def test_a_table_with_a_title_and_semicolons_is_the_same_pairs(preview, tmp_path):
@@ -92,8 +173,9 @@ def test_a_table_with_a_title_and_semicolons_is_the_same_pairs(preview, tmp_path
 
 def test_evaluate_scores_other_pairs_as_pairs_and_other_rows_as_rows(train, cli, pairs, data):
     start = train()
-    run = train(adapter=start, data=pairs, eval_data=pairs, eval_fraction=None, lr=0.001, **DPO)
-    (result,) = cli("evaluate", adapter=run, data=pairs, json=True).json
+    held = tiny.write_rows(pairs.with_name("held.jsonl"), tiny.some_pairs(24)[16:])
+    run = train(adapter=start, data=pairs, eval_data=held, eval_fraction=None, lr=0.001, **DPO)
+    (result,) = cli("evaluate", adapter=run, data=held, json=True).json
     assert result["loss"] == pytest.approx(tiny.losses(run, "eval_loss")[-1], rel=1e-3)
     assert "perplexity" in cli("evaluate", adapter=run, data=data).out
     shutil.rmtree(start)
@@ -123,7 +205,13 @@ def test_equal_sides_and_unused_columns_are_reported(preview):
     ("row", "flags", "named"),
     [
         ({"prompt": "Sky?", "chosen": "Blue"}, DPO, "row 1: the objective needs the column 'rej"),
-        ({"query": "Sky?", **SIDES}, DPO, "row 1: the pair has no prompt"),
+        ({"id": 1, "chosen": "It is blue", "rejected": "It is red"}, DPO, "the pair has no prompt"),
+        ({"text": "Sky?", "query": "Sea?", **SIDES}, DPO, "'query'"),
+        ({"prompt": "Sky?", "chosen": ["Blue"], "rejected": ["No"]}, DPO, "one answer"),
+        ({"chosen": [ASK, GOOD], "rejected": [turn("user", "Sea?"), BAD]}, DPO, "the same in both"),
+        ({"prompt": "Sky?", "chosen": [ASK, GOOD], "rejected": "No"}, DPO, "the same in both"),
+        ({"prompt": "Sea?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, DPO, "not the prompt"),
+        ({"messages": [ASK, GOOD], **SIDES}, DPO, "'messages' ends in an answer"),
         ({"prompt": "Sky?", "chosen": "No", "rejected": "No"}, DPO, "sides are equal"),
         ({"prompt": "Sky?", **SIDES}, DPO | {"text_template": "{prompt}"}, "--text-template"),
         ({"prompt": "Sky?", **SIDES}, DPO | {"beta": 0}, "--beta"),
@@ -246,4 +334,4 @@ def test_python_a_custom_layer_and_a_metric_on_the_chosen_side(model, pairs):
     options = {"data": pairs, "steps": 2, "eval_fraction": 0.25, "max_new_tokens": 2}
     result = minilora.train(model(), objective="dpo", layer=dora.DoRALinear, metric=mine, **options)
     assert result.history[1]["loss"] == pytest.approx(math.log(2), abs=1e-4)
-    assert len(seen) == 8 and all(text.startswith("ok") for text in seen)
+    assert len(seen) == 16 and all(text.startswith("ok") for text in seen)

@@ -48,7 +48,28 @@ def test_exact(response, reference, right):
         ("7, and not 8", "7", 0),
         ("$1,234.50", "1234.5", 1),
         ("1,2,3", "3", 1),
-        ("1,2345", "2345", 1),
+        ("1,2345", "2345", 0),
+        ("2/7", "5/7", 0),
+        (r"\frac{2}{7}", r"\dfrac{5}{7}", 0),
+        (r"\boxed{\frac{1}{8}}", "0.125", 1),
+        (r"-\frac12", "-0.5", 1),
+        (r"2\frac{1}{2}", "2 1/2", 1),
+        ("2 1/2", "3 1/2", 0),
+        ("0.2", "1/5", 1),
+        ("1/0", "2/0", 0),
+        ("7,5", "4,5", 0),
+        ("7,5", "7.5", 1),
+        ("0,750", "750", 0),
+        ("2.234,56", "1.234,56", 0),
+        ("at 9:15", "8:15", 0),
+        ("at 9:15.", "9:15", 1),
+        ("2020-01-05", "2021-01-05", 0),
+        ("2^3", "5^3", 0),
+        ("结果是-8", "8", 0),
+        ("结果是-8", "-8", 1),
+        ("12{,}300", "12300", 1),
+        ("10 000", "20 000", 0),
+        ("10\u202f000", "10,000", 1),
         ("-5", "5", 0),
         ("it is −5", "-5", 1),
         ("a loss of -$5", "-5", 1),
@@ -113,3 +134,17 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install sacrebleu"):
         choose_metrics(["bleu"])
+
+
+@pytest.mark.parametrize(
+    ("text", "other"),
+    [
+        ("今天天气很好", "明日有雨"),
+        ("これはとてもたのしい", "あすゆきがふる"),
+        ("สวัสดีตอนเช้า", "ขุมพลัง"[:3]),
+        ("Rye", "Oats"),
+    ],
+)
+def test_bleu_is_100_for_the_same_text_in_any_script(text, other):
+    assert score("bleu", [text], [text]) == (pytest.approx(100), [pytest.approx(100)])
+    assert score("bleu", [other], [text])[0] < 10

@@ -44,7 +44,7 @@ def test_less_memory_means_smaller_passes_and_then_checkpointing(plan):
     assert [p["checkpointing"] for p in found] == [False, False, False, True]
     assert found[0]["micro_tokens"] > found[1]["micro_tokens"] > found[2]["micro_tokens"]
     assert all(p["peak_gib"] < gib for p, gib in zip(found, (200, 60, 30, 18), strict=True))
-    assert {p["steps"] for p in found} == {1}
+    assert {p["steps"] for p in found} == {3}
 
 
 def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):

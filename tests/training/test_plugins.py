@@ -87,11 +87,14 @@ LOAD_ALONE = ("DoRA", "PiSSA", "optimizer", "objective")
 
 @pytest.mark.parametrize("quant", tiny.first_quick(["nf4", "none", "int8"]))
 @pytest.mark.parametrize("case", CASES)
-def test_everything_else_still_works(train, cli, model, data, at_step, tmp_path, case, quant):
+def test_everything_else_still_works(
+    train, cli, model, data, unseen, at_step, tmp_path, case, quant
+):
     plugins = CASES[case]
     if case == "objective":
         data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(12))
-    flags = USUAL | {"model": model("llama-tied-bias"), "data": data, "eval_data": data}
+        unseen = tiny.write_rows(unseen, tiny.some_pairs(24)[12:])
+    flags = USUAL | {"model": model("llama-tied-bias"), "data": data, "eval_data": unseen}
     flags |= {"quant": quant, "checkpointing": "on", "plugins": plugins}
     whole = train(**flags)
     losses = tiny.losses(whole, "eval_loss")
@@ -106,7 +109,7 @@ def test_everything_else_still_works(train, cli, model, data, at_step, tmp_path,
     tiny.assert_same_run(whole, run)
 
     for adapter, expected in ((run, losses[-1]), (run / "best", min(losses))):
-        (result,) = cli("evaluate", adapter=adapter, data=data, json=True, plugins=plugins).json
+        (result,) = cli("evaluate", adapter=adapter, data=unseen, json=True, plugins=plugins).json
         assert result["loss"] == pytest.approx(expected, rel=1e-5)
     cli("merge", adapter=run, output="merged", plugins=plugins)
     loading = {kind: plugins.get(kind) for kind in ("layer", "family")}
@@ -156,8 +159,8 @@ def test_extra_parameters_train_and_are_saved_small_in_a_form_that_peft_refuses(
         tiny.ours(adapter=run, layer=changed)
 
 
-def test_a_buffer_that_changes_is_in_the_checkpoint(train, at_step, data):
-    flags = USUAL | {"eval_data": data, "eval_every": 1, "plugins": {"layer": Gated}}
+def test_a_buffer_that_changes_is_in_the_checkpoint(train, at_step, unseen):
+    flags = USUAL | {"eval_data": unseen, "eval_every": 1, "plugins": {"layer": Gated}}
     at_step(3, tiny.stop)
     run = train(status=1, **flags)
     tiny.assert_same_run(train(**flags), train(output=run, resume=True, **flags))
@@ -183,8 +186,13 @@ def test_a_layer_whose_dense_is_not_its_forward_is_not_merged(train, cli, tmp_pa
 
 
 @pytest.mark.parametrize("layer", [ReleasedDoRA, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
-def test_training_goes_on_from_a_custom_adapter(train, data, layer):
-    flags = {"eval_data": data, "eval_fraction": None, "quant": "nf4", "plugins": {"layer": layer}}
+def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
+    flags = {
+        "eval_data": unseen,
+        "eval_fraction": None,
+        "quant": "nf4",
+        "plugins": {"layer": layer},
+    }
     first = train(**flags)
     second = train(adapter=first, rank=4, **flags)
     ended = tiny.losses(first, "eval_loss")[-1]
@@ -210,7 +218,7 @@ def test_neither_run_toml_nor_a_resume_may_change_the_plugins(train, cli, at_ste
     cli("train", run / "run.toml", output="new", plugins=plugins)
     tiny.assert_same_run(run, run.parent / "new")
     assert cli("generate", run / "run.toml", adapter=run, max_new_tokens=1, max_rows=1).out
-    assert "optimizer `lora_plus`" in (run / "best/README.md").read_text()
+    assert "optimizer lora_plus" in (run / "best/README.md").read_text()
 
     at_step(1, tiny.crash)  # This leaves no checkpoint, so only run.toml knows of the plug-in.
     early = train(plugins=plugins, status=1)

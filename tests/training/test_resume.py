@@ -72,9 +72,7 @@ def test_a_run_that_has_trained_nothing_may_resume_with_other_settings(train, st
     assert tiny.contents(run).keys() == tiny.contents(whole).keys()
 
 
-def test_changed_weights_are_refused_on_resume_and_warned_of_in_use(
-    train, stopped, cli, copy, data
-):
+def test_changed_weights_are_refused_unless_the_user_names_them(train, stopped, cli, copy, data):
     base = copy()
     run = stopped(model=base)
     assert "Warning" not in cli("evaluate", adapter=run, data=data).err
@@ -83,8 +81,9 @@ def test_changed_weights_are_refused_on_resume_and_warned_of_in_use(
     message = cli("train", output=run, resume=True, status=2).err
     assert f"The weights of {base} are not the ones" in message and tiny.contents(run) == before
     for command, flags in (("evaluate", {"data": data}), ("merge", {"output": "merged"})):
-        assert "trained on other weights" in cli(command, adapter=run / "best", **flags).err
-    train(adapter=run, model=None)
+        assert "other weights" in cli(command, adapter=run / "best", status=2, **flags).err
+        assert "Warning" in cli(command, adapter=run / "best", model=base, **flags).err
+    train(adapter=run, model=None, status=2)
     assert "trained on other weights" in train.last.err
 
 

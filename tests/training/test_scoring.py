@@ -1,6 +1,7 @@
 """Metrics during a run."""
 
 import json
+import re
 import tomllib
 from xml.etree import ElementTree
 
@@ -122,7 +123,7 @@ def test_what_cannot_be_scored_is_refused_or_reported(train, tmp_path):
     train(metric="exact", data=text, status=2, **HELD)
     assert "a.jsonl, row" in train.last.err and "--answer-after" in train.last.err
     train(metric="number", dry_run=True, **HELD)
-    assert "6 of 6 references have no number" in train.last.err
+    assert "8 of 8 references have no number" in train.last.err
     assert "Raise --max-new-tokens" in train.last.err
     (tmp_path / "recipe.toml").write_text('metric = ["exact"]')
     train("recipe.toml", dry_run=True)
@@ -136,7 +137,7 @@ def test_what_cannot_be_scored_is_refused_or_reported(train, tmp_path):
 def test_the_length_of_answers_follows_the_references(train, tmp_path, length, metric, limit):
     rows = [{"prompt": f"{n}:", "completion": "x" * length} for n in range(4)]
     data = tiny.write_rows(tmp_path / "a.jsonl", rows)
-    train(data=data, metric=metric, eval_fraction=0.25, dry_run=True)
+    train(data=data, metric=metric, eval_fraction=0.25, max_length=1024, dry_run=True)
     assert f"up to {limit} tokens" in train.last.err
     assert ("will be cut" in train.last.err) == (length > limit)
 
@@ -149,7 +150,8 @@ def test_the_kv_cache_is_in_the_plan(cli, data, tmp_path):
     (plain,) = cli("train", **flags).json
     flags |= {"metric": "exact", "max_new_tokens": 4000}
     (scored,) = cli("train", **flags).json
-    cache = 12 * 4000 * 32 * 2 * 4096 * 2 / 2**30  # rows, tokens, layers, k and v, width, bytes
+    rows = int(re.search(r"held out +(\d+)", cli("train", **flags).err)[1])
+    cache = rows * 4000 * 32 * 2 * 4096 * 2 / 2**30  # rows, tokens, layers, k and v, width, bytes
     assert scored["peak_gib"] - plain["peak_gib"] == pytest.approx(cache, rel=0.05)
     tight = cli("train", max_memory=24, **flags)
     assert "3 rows at once" in tight.err and tight.json[0]["fits"]

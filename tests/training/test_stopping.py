@@ -115,7 +115,7 @@ def test_ctrl_c_waits_for_a_save_from_python(train, monkeypatch):
         loaded.save("saved")
     signal.signal(signal.SIGINT, earlier)
     assert tiny.contents("saved").items() <= tiny.contents(run).items()
-    assert len(tiny.contents("saved")) == 4
+    assert len(tiny.contents("saved")) == 5
 
 
 def closed_pipe():

@@ -33,14 +33,9 @@ def beyond_plain_lora(
     tensors, settings = other_weights(model, replaced)
     if settings["trainable_token_indices"]:
         causes.append("trained token rows")
-    unfrozen = settings["modules_to_save"]
-    if unfrozen:
-        causes.append("unfrozen modules")
-    # A PEFT adapter that resized the vocabulary brings whole tables, though they are frozen.
-    paths = [name.rpartition(".")[0] for name in tensors if not name.endswith(TOKEN_ROWS)]
-    tables = [path for path in paths if path not in unfrozen and not path.endswith(".base_layer")]
-    if tables:
-        causes.append("tables of its own")
+    # These were unfrozen, or are the tables that PEFT stores after it has resized a vocabulary.
+    if any(not name.endswith((TOKEN_ROWS, ".base_layer.weight")) for name in tensors):
+        causes.append("whole modules")
 
     variants = variant_settings(layers[0].peft_settings)
     if needs_its_class(layers):

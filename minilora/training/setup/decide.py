@@ -90,7 +90,7 @@ def set_up(
     description = describe(
         config, plugins.family, files.shapes, today=origin.date, commit=commit, training=True
     )
-    config = with_rate(description.config, description)
+    config = with_rate(description)
     form = description.form
     if origin.shared:  # The adapter that brought them may have been trained further since.
         form.shared = Shared(**origin.shared)
@@ -137,7 +137,7 @@ def set_up(
         "fingerprint": held_out.row_fingerprint(),
     }
     origin.adapter = origin.adapter or fingerprints
-    origin.date = description.form.wording.today.date().isoformat()
+    origin.date = form.wording.today.date().isoformat()
     origin.dtype = NAMES[precision.compute]
     return Setup(
         config=config,
@@ -192,10 +192,8 @@ def choose_dtypes(description: Description, device: Device, earlier: str | None)
         precision = replace(precision, compute=DTYPES[earlier])
         reason = "as before the resume"
     chose("compute", NAMES[precision.compute], reason)
-    if config.master_dtype == "fp32":
-        chose("masters", "fp32", "so that small updates count")
-    else:
-        chose("masters", config.master_dtype, "as set")
+    reason = "so that small updates count" if config.master_dtype == "fp32" else "as set"
+    chose("masters", config.master_dtype, reason)
     if precision.needs_scaler:
         chose("grad scaler", "on", "fp16 gradients would underflow")
     else:

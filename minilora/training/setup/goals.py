@@ -75,8 +75,11 @@ def held_out_scoring(
     )
 
 
-def automatic_rate(description: Description) -> tuple[float, str]:
+def with_rate(description: Description) -> Config:
+    """It turns --lr auto into a number, which is what the run records."""
     config = description.config
+    if config.lr != "auto":
+        return config
     width = description.stored.sizes.hidden
     lr = rate_for_width(width)
     reason = f"5e-4 × (2000 / {width}) ^ 0.781 for the model's width, and at least 4e-4"
@@ -94,14 +97,6 @@ def automatic_rate(description: Description) -> tuple[float, str]:
     if config.optimizer.startswith("lion"):
         lr /= 5
         reason += "; a fifth of that, as Lion's steps are larger than Adam's"
-    return lr, reason
-
-
-def with_rate(config: Config, description: Description) -> Config:
-    """It turns --lr auto into a number, which is what the run records."""
-    if config.lr != "auto":
-        return config
-    lr, reason = automatic_rate(description)
     chose("lr", f"{lr:.2g}", reason)
     return replace(config, lr=lr)
 
