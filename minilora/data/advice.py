@@ -46,7 +46,7 @@ ABOUT_THE_ANSWER = re.compile(
     rf"""(.*[^a-z])?
     ( {"|".join(ANSWERING | UNWANTED)} | preferred | expected | gold | pair
     | topic | subject | domain | tag | type | kind | level | difficulty | rating | quality
-    | note | comment
+    | note | comment | remark
     )s?([^a-z]+[a-z]?)? | (response|output|completion|chosen|rejected)[^a-z].*
     """,
     re.VERBOSE,

@@ -104,7 +104,9 @@ def test_two_processes_give_one_processs_losses(
         pytest.skip("--shard needs torch 2.12")
     one = train(eval_data=unseen, eval_fraction=None, **USUAL | flags)
     text = finish(launch(one / "run.toml", "--output", "two", *["--shard"] * shard, nodes=nodes))
-    assert_same_losses(one, tmp_path / "two", 1e-3 if "dtype" in flags else 1e-5)
+    # w8a8 rounds activations, so another split moves its losses by 1e-3 even in one process.
+    tolerance = 5e-3 if flags.get("quant") == "w8a8" else 1e-3 if "dtype" in flags else 1e-5
+    assert_same_losses(one, tmp_path / "two", tolerance)
     assert text.count("Held-out loss") == text.count("trainable of") == 1
 
 
