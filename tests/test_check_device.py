@@ -146,7 +146,7 @@ def test_the_check_of_two_cards_passes_on_two_cpu_processes(tmp_path, setting):
 
 @pytest.mark.slow
 def test_the_plan_and_the_speed_are_checked_beside_peft(capsys):
-    _, _, plan, speed, *_ = all_checks(find_device("cpu")[0])  # named for the CPU at hand
-    assert plan.name.startswith("plan") and speed.name.startswith("speed")
-    assert check_device.main(["--device", "cpu", "--only", plan.name, speed.name]) == 0
+    names = [check.name for check in all_checks(find_device("cpu")[0])]  # with this CPU's dtype
+    wanted = [name for name in names if name.startswith(("plan", "speed")) and "math" in name]
+    assert check_device.main(["--device", "cpu", "--only", *wanted]) == 0
     assert "2 passed" in capsys.readouterr().out

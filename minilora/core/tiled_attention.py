@@ -79,8 +79,8 @@ class TiledAttention(torch.autograd.Function):
     """Our own kernel, on q [slots, heads, d], and k and v [slots, kv_heads, d].
 
     It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores
-    exist at a time, and backward computes them again. On a CPU it takes about half the time
-    of torch's kernel in bf16, and three quarters in fp32.
+    exist at a time, and backward computes them again. On a CPU that is faster than
+    torch's kernel: see docs/performance.md.
     """
 
     @staticmethod
