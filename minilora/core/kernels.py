@@ -51,9 +51,8 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             # Unlike a slice, the resized tensor is no view, so the caller may change it in place.
             return F.linear(padded, weight, bias).resize_(len(x), len(weight))
     if not x.is_cpu and bias is None and not weight.is_contiguous():
-        return (
-            x @ weight.T
-        )  # On a Mac, torch 2.13's F.linear can abort on a transposed bf16 weight.
+        # On a Mac, torch 2.13's F.linear can abort on a transposed bf16 weight.
+        return x @ weight.T
     return F.linear(x, weight, bias)
 
 

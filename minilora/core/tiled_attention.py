@@ -80,7 +80,7 @@ class TiledAttention(torch.autograd.Function):
 
     It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores
     exist at a time, and backward computes them again. On a CPU that is faster than
-    torch's kernel: see docs/performance.md.
+    torch's kernel, except on long rows in fp32.
     """
 
     @staticmethod

@@ -17,7 +17,7 @@ from minilora.data.survival import check_answer, check_prompt, holds
 from minilora.system.disk import Json
 
 Pieces = list[str]  # untrained text, an answer, untrained text, an answer, ... untrained text
-FEW_ANSWERS = 8
+FEW_ANSWERS = 8  # With no more than these, rendering the chat again for each is cheap.
 UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 

@@ -207,7 +207,7 @@ def is_excluded(marks: Json, remedy: str = "") -> bool:
                 f"its {name} is {value[:40]!r}, but an answer is either trained in full or not at "
                 "all. Write true to train it, or false to leave it out." + remedy.format(name)
             )
-    return value == "false"
+    return value == "false"  # The verdict was read last.
 
 
 def add_calls(turns: list[Turn], fields: Json) -> None:

@@ -26,7 +26,7 @@ LIBRARIES = {"adapter": "peft", "custom adapter": "minilora", "model": "transfor
 MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def as_text(text: str) -> str:
+def without_markup(text: str) -> str:
     return MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)
 
 
@@ -37,7 +37,7 @@ def model_card(kind: Kind, repo: Repo, facts: dict[str, str]) -> str:
         library=LIBRARIES[kind],
         base_line="" if repo.local else f"base_model: {base}\n",
         title="A fine-tune of" if kind == "model" else "A LoRA adapter for",
-        base=as_text(base),
+        base=without_markup(base),
         option="--model" if kind == "model" else "--adapter",
-        table="\n".join(f"| {name} | {as_text(value)} |" for name, value in facts.items()),
+        table="\n".join(f"| {name} | {without_markup(value)} |" for name, value in facts.items()),
     )

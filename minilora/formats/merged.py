@@ -108,6 +108,7 @@ def rounded(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> T
     result = torch.empty(tensor.shape, dtype=dtype)
     step = 2 ** BITS_LOST[dtype]
     for target, values in zip(result.split(1024), tensor.split(1024), strict=True):
+        # Noise could carry a NaN's bits over into a number. An infinity stays, and is refused.
         values = values.to("cpu", torch.float32).nan_to_num(torch.inf, torch.inf, -torch.inf)
         noise = torch.randint(step, values.shape, dtype=torch.int32, generator=generator)
         target.copy_(((values.view(torch.int32) + noise) & -step).view(torch.float32))

@@ -75,6 +75,7 @@ def read_text(
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{name}, line {line}: not valid {chosen}. {remedy}") from None
     is_guessed = guess and not encoding and not chosen.startswith("utf-8")
+    # the first line that is not UTF-8, which must be found while the bytes are still there
     line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1 if is_guessed else 0
     del data  # Each step below may copy the text, and two copies are enough.
     if "\0" in text:
