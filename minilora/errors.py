@@ -1,7 +1,10 @@
 """The two kinds of error that reach a user as a message, and never as a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -21,3 +24,14 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     spellings = {option.strip("-{}").lower(): option for option in valid}
     close = difflib.get_close_matches(name.strip("-{}").lower()[:200], spellings, n=1, cutoff=0.7)
     return f"Did you mean {spellings[close[0]]}? " if close else ""
+
+
+@contextmanager
+def reading(path: Path, remedy: str = "Delete it and fetch it again.") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file fails in many ways, all with the same remedy
+        cause = str(error).partition(". ")[0] or type(error).__name__
+        if isinstance(error, pickle.UnpicklingError):
+            cause = "it holds something other than plain tensors, which is never run"
+        raise InputError(f"{path} is truncated or damaged ({cause}). {remedy}") from None

@@ -1,92 +1,151 @@
-"""`evaluate`: how well a model does on a run's held-out rows, or on a data file."""
+"""`evaluate`: how well a model does on a run's held-out rows, or on a data file.
 
-import json
-import sys
-from pathlib import Path
+A run stores none of its rows. They are read again with its settings, and its fingerprints show
+whether they are still the same.
+"""
 
-from minilora.commands.loss_figures import loss_figures, reference_losses
-from minilora.commands.predictions import worst_rows
-from minilora.commands.rows_to_score import choose_rows
-from minilora.commands.single_file import claim_file, write_file
-from minilora.data.examples import Examples
-from minilora.errors import InputError
-from minilora.loading.loaded import Loaded, load_model
-from minilora.options.config import Config
-from minilora.system.disk import Json
-from minilora.system.memory import tune_allocator
-from minilora.system.messages import note, printable
-from minilora.training.distributed import World
-from minilora.training.history import shown
-from minilora.training.loop import finite_or_none
-from minilora.training.metrics import BUILT_IN
-from minilora.training.past_run import run_of
-from minilora.training.plugins import Plugins
-from minilora.training.scoring import (
-    Scoring,
-    answer_questions,
-    joined,
-    plan_scoring,
-    questions_of,
-    to_score,
+# An adapter records its format itself. These are the other settings that decide a run's rows.
+ROW_SETTINGS = (
+    *("data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding"),
+    *("max_length", "train_on", "objective", "beta", "ignore_columns", *STORED_ONLY),
+    *("metric", "max_new_tokens"),
 )
-from minilora.training.setup.goals import metrics_of
-
+# A whole model has these built into its chat template, where they cannot read a row's columns.
+FORMAT_SETTINGS = (
+    *("model", "revision", "tokenizer", "add_tokens", *TEMPLATES),
+    *("system", "chat_template", "answer_after", "trust_special_tokens"),
+)
+LARGEST_LOSS = 700  # Above this, the perplexity is beyond a float.
+WORST_SHOWN = 5
+LONGEST_TEXT = 200
 
 def evaluate(given: Json, plugins: Plugins) -> None:
-    weights = given.get("adapter") or given.get("model")
-    run = run_of(weights) if weights else None
-    examples, description, plugins, about = choose_rows(run, given, plugins)
+    run = past_run(given.get("adapter") or given.get("model"))
+    if run and not given.get("data"):
+        description, examples = rows_held_out(run, given, plugins)
+        about = f"These are {len(examples):,} rows that the run held out."
+    else:
+        description, examples = rows_of_data(run, given, plugins)
+        about = f"These are {len(examples):,} rows of {'--data' if given.get('data') else 'the bundled sample'}"
+        about += overlap(run, given, plugins, examples)
     config = description.config
     path = predictions_path(config)
-    questions = questions_of(examples, description.form, description.max_length)
-    scored = list(examples.group_bounds[:-1])  # The first of a group stands for it.
-    metrics = metrics_of(plugins, config)
-    scoring = None
-    if metrics:
-        asked = [questions[index] for index in scored]
-        limits = (description.max_length, config.max_new_tokens)
-        scoring = plan_scoring(
-            asked, metrics, description.form, *limits, shows_responses=bool(path)
-        )
-
+    scoring = plan_scoring(examples, description)
+    micro_tokens = tokens_in_a_pass(config, examples)
     reference = None
     if config.objective == "dpo":
-        reference = reference_losses(run, description, plugins, examples)
-    loaded = load_model(description, plugins.layer, longest=max(examples.lengths()))
+        reference = reference_losses(run, description, examples, micro_tokens)
+    loaded = load_model(description, max(examples.lengths()))
     tune_allocator(keep_freed=True)
-    figures, losses = loss_figures(loaded, plugins, examples, reference)
+
+    losses, hits, counts = example_sums(loaded.model, examples, micro_tokens).T  # each [examples]
+    tokens = int(counts.sum())
+    figures = loss_figures(loaded, examples, micro_tokens, losses, reference, tokens)
+    figures["token_accuracy"] = hits.sum().item() / tokens
+    mean_losses = iter((losses / counts).tolist())
     readable = description.form.without_empty_block
+    questions = questions_of(examples, description)
     lines = [
-        {"prompt": question.prompt, "reference": readable(question.reference), "loss": loss}
-        for question, loss in zip(questions, losses, strict=True)
+        [{"prompt": one.prompt, "reference": readable(one.reference), "loss": next(mean_losses)} for one in group]
+        for group in questions
     ]
+    first_lines = [first for first, *_ in lines]  # The first of a group stands for it.
     if scoring:
-        figures = joined(figures, score(loaded, scoring, [lines[index] for index in scored]))
-
+        score(loaded, scoring, figures, first_lines)
     if path:
-        write_file(path, "".join(json.dumps(line) + "\n" for line in lines))
-    worst = worst_rows(questions, lines, scored, metrics[0].name if metrics else None)
-    print_results(config, figures, examples, f"{about}\n{worst}")
-    if not metrics and questions[0].prompt_ids:
-        note("A loss does not show whether answers are right. For that, add --metric exact.")
+        write_file(path, "".join(json.dumps(line) + "\n" for line in chain(*lines)))
 
-
-def print_results(
-    config: Config, figures: dict[str, float], examples: Examples, of_rows: str
-) -> None:
-    tokens = examples.trained.count(1)
     if config.json:
         finite = {name: finite_or_none(value) for name, value in figures.items()}
         rows = {"skipped_rows": examples.counts.skipped, "cut_rows": examples.counts.cut}
         print(json.dumps(finite | {"trained_tokens": tokens} | rows))
     else:
-        text = ", ".join(f"{name} {shown(name, value)}" for name, value in figures.items())
-        print(printable(f"{text}, over {tokens:,} trained tokens"))
-    print(printable(of_rows), file=sys.stderr if config.json else sys.stdout)
-    if config.predictions:
-        note(f"Each example has a line in {config.predictions}.")
+        print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
+    places = [first.place for first, *_ in questions]
+    worst = worst_rows(places, first_lines, next(iter(scoring.metrics)) if scoring else None)
+    print(printable(f"{about}\n{worst}"), file=sys.stderr if config.json else sys.stdout)
+    if not scoring:
+        note("A loss does not show whether answers are right. For that, add --metric exact.")
+    note(f"Each example has a line in {path}." if path else "--predictions FILE writes a line for each example.")
+
+
+def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
+    return {name: run["stored"][name] for name in wanted if name in run["stored"]}
+
+
+def settings_to_read_with(run: Json, given: Json) -> Json:
+    """Those that read rows as the run did. For a whole model, `model` is then its base."""
+    unused = ("data", "max_rows") if given.get("adapter") else ("data", "max_rows", "model")
+    stored = stored_settings(run, ROW_SETTINGS if given.get("adapter") else ROW_SETTINGS + FORMAT_SETTINGS)
+    return stored | {name: given[name] for name in given if name not in unused}
+
+
+def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description, Examples]:
+    config = resolve(settings_to_read_with(run, given))
+    if config.eval_fraction == 0 or not curve(run["history"], "eval_loss"):
+        raise InputError(f"The run in {run['folder']} held no rows out. Give some with --data.")
+    remedy = "correct it in the run's run.toml. Or give the rows to score with --data"
+    check_still_there("data", config.eval_data or config.data, remedy)
+    # An adapter has the format that its run chose. For a whole model, it is chosen again.
+    chooses = not config.adapter
+    if config.eval_data:  # Then the training files are not needed.
+        files = open_held_out_files(config, plugins.objective)
+        description = describe(config, plugins, files.shapes, run, training=chooses)
+        held_out = read_examples_of(files, description, keeps_text=True)
     else:
-        note("--predictions FILE writes a line for each example.")
+        description, rows = read_rows(config, plugins, run, chooses, keeps_text=True)
+        held_out = rows.held_out
+    if not run["data"]:
+        note("Warning: the run's checkpoint is gone, so nothing shows that its rows are the same.")
+    try:
+        check_rows(run, {"held-out": held_out.fingerprint()}, held_out)
+    except InputError:
+        raise InputError(
+            f"These are not the rows that the run in {run['folder']} held out. Its data has changed, "
+            "or a flag or a missing plug-in gives other tokens. Undo that, or give the rows to "
+            "score with --data."
+        ) from None
+    chose("scoring", f"{len(held_out):,} held-out rows", "the run's own, as there is no --data")
+    if chooses:
+        model = describe(resolve(stored_settings(run, ROW_SETTINGS) | given), plugins)
+        description = replace(model, form=description.form)
+    return description, held_out.subset(range(len(held_out))[: given.get("max_rows")])
+
+
+def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Description, Examples]:
+    if run and run["stored"].get("objective") == "dpo":
+        # Rows of pairs are scored as the run scored them. Other rows are plain answers.
+        as_pairs = stored_settings(run, ("objective", "beta")) | given
+        with suppress(InputError), redirect_stderr(io.StringIO()):
+            open_evaluation_files(resolve(as_pairs), None)
+            given = as_pairs
+    config = resolve(given)
+    check_objective(config, plugins)
+    files = open_evaluation_files(config, plugins.objective)
+    if run and all(shape.text for shape in files.shapes):  # It is divided as the run's text was.
+        config = replace(config, max_length=config.max_length or run["stored"].get("max_length"))
+    description = describe(with_metric(config, plugins, files.shapes), plugins, files.shapes)
+    return description, read_examples_of(files, description, config.max_rows, keeps_text=True)
+
+
+def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples) -> str:
+    """How many of `examples` are in the run's training data, as the end of a sentence."""
+    if not run:
+        return ". The adapter is not in its run's folder, so it may have trained on any of them." if given.get("adapter") else "."
+    note("The run's own data is read too, to see which of these rows it trained on.")
+    place = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
+    # What is said of the run's rows would read as if of these.
+    with suppress(InputError), redirect_stderr(io.StringIO()):
+        config = resolve(settings_to_read_with(run, place))
+        training = read_rows(config, plugins, run, training=not config.adapter)[1].training
+        if training.fingerprint() == run["data"].get("training"):
+            return (
+                f", of which {examples.count_among(training):,} are in the run's training data. Such "
+                "rows say little about new ones. Any starting adapter's data is not counted."
+            )
+    return ", of which an unknown number were trained on: the run's data has changed or gone."
+
+
 
 
 def predictions_path(config: Config) -> Path | None:
@@ -98,22 +157,98 @@ def predictions_path(config: Config) -> Path | None:
     return claim_file(config.predictions, "--predictions", config.overwrite)
 
 
-def score(loaded: Loaded, scoring: Scoring, lines: list[Json]) -> dict[str, float]:
-    """Each metric's score. It also adds each question's response and scores to its line."""
-    description = loaded.description
-    answers = answer_questions(loaded, scoring, description.config.batch_size, World())
-    unfinished = sum(not answer.ended for answer in answers)
+def tokens_in_a_pass(config: Config, examples: Examples) -> int:
+    if isinstance(config.micro_tokens, int):
+        return config.micro_tokens
+    usual = BEST_PASS["cpu"] if config.device == "cpu" or best_kind() == "cpu" else 4096
+    # A long shared prefix is worth a larger pass, but with no memory plan, only up to two rows.
+    useful = largest_useful_pass([list(islice(examples, 64))], usual)
+    micro_tokens = min(useful, max(usual, 2 * max(examples.lengths())))
+    chose("micro-tokens", micro_tokens, "a good size for this device and these rows")
+    return micro_tokens
+
+
+def reference_losses(run: Json | None, scored: Description, examples: Examples, micro_tokens: int) -> Tensor:
+    """DPO's reference is the model as its run started. It is freed before the trained one loads."""
+    config = scored.config
+    start = replace(config, adapter=None, chat_template="none")
+    if config.adapter and scored.brings_tokenizer:
+        start = replace(start, tokenizer=config.tokenizer or config.adapter)
+    if run:
+        of_model = () if config.adapter else ("model", "revision", "tokenizer", "add_tokens", "quant")
+        start = replace(start, **stored_settings(run, ("adapter", *of_model)))
+    for place in (start.adapter, start.model):
+        check_still_there("reference", place, "correct it in the run's run.toml")
+    reason = "the model as the run started" if run else "no run shows another start"
+    chose("reference", start.adapter or start.model, reason)
+    model = load_model(describe(start, scored.plugins), max(examples.lengths())).model
+    if run and start.adapter:  # That adapter may have been trained further since.
+        fingerprints = adapter_fingerprints(Path(start.adapter), model.EMBEDDING)
+        check_adapter(run, fingerprints, bool(run["start_weights"]))
+        for name, tensor in changing_weights(model).items():
+            saved = run["start_weights"].get(name, tensor)
+            if saved.shape == tensor.shape:
+                tensor.data.copy_(saved)
+    return example_sums(model, examples, micro_tokens)[:, 0]
+
+
+def loss_figures(
+    loaded: Loaded, examples: Examples, micro_tokens: int, losses: Tensor, reference: Tensor | None, tokens: int
+) -> dict[str, float]:
+    """The objective's own figures. `losses` and the `reference`'s are each example's summed ones."""
+    objective = loaded.description.plugins.objective
+    token_loss = losses.sum().item() / tokens
+    if reference is not None:
+        loss, sums = pair_sums(-losses, -reference, loaded.description.config.beta)
+        figures = {name: total.item() / len(examples) for name, total in ({"loss": loss} | sums).items()}
+    elif objective:
+        chose("objective", plugin_name(objective), "a plug-in, so there is no perplexity")
+        objective.start(loaded)
+        figures = evaluate_means(loaded.model, objective, examples, micro_tokens)
+    else:
+        figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
+    if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
+        raise RunFailed(f"The loss is {figures['loss']}: the model overflows. Try --dtype bf16 or fp32.")
+    return figures
+
+
+def score(loaded: Loaded, scoring: Scoring, figures: Json, lines: list[Json]) -> None:
+    """Add each metric's score to the `figures`, and each response and its scores to its line."""
+    config = loaded.description.config
+    answers, completions = answer_questions(loaded, scoring, config.batch_size)
+    add_scores(figures, scoring.metrics, answers)
+    unfinished = sum(not completion.ended for completion in completions)
     if unfinished:
         note(f"{unfinished:,} of the answers did not end within {scoring.max_new_tokens} tokens.")
-    for line, answer in zip(lines, answers, strict=True):
-        line["response"] = answer.text
-    rows = to_score(scoring.questions, answers, description.form)
-    scores = {}
-    for metric in scoring.metrics:
-        scores[metric.name] = metric.overall(rows)
-        # A user's function may be slow, so it sees single rows only if their scores are written.
-        is_wanted = description.config.predictions or metric in BUILT_IN.values()
-        by_row = metric.by_row(rows) if is_wanted else [None] * len(rows)
-        for line, value in zip(lines, by_row, strict=True):
-            line[metric.name] = None if value is None else finite_or_none(value)
-    return scores
+    for line, answer, completion in zip(lines, answers, completions, strict=True):
+        line["response"] = completion.text
+        for name, metric in scoring.metrics.items():
+            line[name] = None
+            # A user's function may be slow, so it sees single rows only if their scores are written.
+            if config.predictions or metric in BUILT_IN.values():
+                with suppress(ArithmeticError, ValueError):  # A correlation has no value for one row.
+                    line[name] = finite_or_none(metric([answer]))
+
+
+def worst_rows(places: list[str], lines: list[Json], metric: str | None) -> str:
+    """The lowest scores, and among equals the highest losses."""
+    ranked = sorted(zip(places, lines, strict=True), key=lambda row: (row[1].get(metric) or 0, -row[1]["loss"]))
+    text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
+    if metric in ("exact", "number"):
+        text.insert(0, f"{sum(line[metric] == 0 for line in lines):,} of {len(lines):,} answers are wrong.")
+    for place, line in ranked[:WORST_SHOWN]:
+        score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
+        text.append(f"{place}: loss {line['loss']:.2f}{score}")
+        for key in ("prompt", "reference", "response"):
+            if key in line:
+                text.append(f"  {key:<11}{shortened(line[key])!r}")
+    return "\n".join(text)
+
+
+
+
+def shortened(text: str) -> str:
+    half = LONGEST_TEXT // 2
+    return text if len(text) <= LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
+
+

@@ -1,52 +1,8 @@
-"""`train`: decide, plan, load, step to the end, and say what came of it."""
+"""`train`: read the data, build the model, add LoRA, make the optimiser, loop, and save."""
 
-import math
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+CHECKPOINT_SECONDS = 600  # the longest stretch of work that a crash may cost
+OVERFLOWS_TO_DIVERGE = 5  # how many in a row, with no loss scale left to lower, end a run
 
-from minilora.commands.earlier import earlier_scores
-from minilora.commands.hints import Caller
-from minilora.commands.summary import ALL_OVERFLOWED, print_plan, print_summary, sample_answer_of
-from minilora.errors import RunFailed, WriteFailed
-from minilora.formats.run_folder import names
-from minilora.formats.run_folder.claim import claim
-from minilora.formats.run_folder.owner import Folder, NameTaken
-from minilora.loading.loaded import Loaded
-from minilora.loading.saving import output_request
-from minilora.options.config import Config
-from minilora.system.device import Device, as_the_weakest, choose_device
-from minilora.system.disk import Json
-from minilora.system.gpu_memory import managing_memory
-from minilora.system.memory import is_out_of_memory
-from minilora.system.messages import chose, note
-from minilora.system.precision import using_tf32
-from minilora.system.signals import catching_signals
-from minilora.training.checkpoint import save_checkpoint
-from minilora.training.distributed import World, join
-from minilora.training.evaluation import evaluate_means
-from minilora.training.history import curve, ends_in_evaluation
-from minilora.training.log import check_tracker, open_log
-from minilora.training.loop import train_steps
-from minilora.training.monitor import Monitor
-from minilora.training.new_tokens import warn_if_unlearnt
-from minilora.training.plan import Plan
-from minilora.training.plugins import Plugins
-from minilora.training.scoring import held_out_scores, joined
-from minilora.training.setup.decide import Setup, set_up
-from minilora.training.setup.fit import (
-    Budget,
-    advice,
-    does_not_fit,
-    find_remedy,
-    length_that_fits,
-    plan_memory,
-    suggest_int8_products,
-    take_budget,
-)
-from minilora.training.setup.outputs import begin_results
-from minilora.training.setup.start import start, tokens_to_learn
-from minilora.training.state import TrainState
 
 
 @dataclass(frozen=True)
@@ -55,133 +11,205 @@ class Result:
     history: list[Json]  # the lines of metrics.jsonl
 
 
-def train(config: Config, plugins: Plugins, caller: Caller) -> Result:
+def train(config: Config, plugins: Plugins) -> Result:
     check_tracker(config.report_to)
-    own = choose_device(config.device, planning=config.dry_run)
-    with join(own, config.shard, config.dry_run) as world, using_tf32(config.tf32):
-        devices = world.gather(own)
-        if any(as_the_weakest(other, devices) != other for other in devices):
-            note("The processes' devices differ, so all choose as the weakest would.")
-        device = as_the_weakest(own, devices)
-        writes = world.first and not config.dry_run
-        with claim(output_request(config)) if writes else nullcontext() as folder:
-            return plan_and_run(config, plugins, device, world, folder, caller)
+    with ExitStack() as stack:
+        world, device = stack.enter_context(start_processes(config.device, config.shard, config.dry_run))
+        stack.enter_context(using_tf32(config.tf32))
+        folder = None  # Only the first process writes.
+        if world.first and not config.dry_run:
+            folder = stack.enter_context(claim_run(config.output, folders_read(config), config.overwrite, config.resume))
+        return train_in(folder, config, plugins, world, device)
 
 
-def plan_and_run(
-    config: Config,
-    plugins: Plugins,
-    device: Device,
-    world: World,
-    folder: Folder | None,
-    caller: Caller,
-) -> Result:
-    setup = set_up(config, plugins, device, world, folder)
-    budget = take_budget(setup)
-    plan = plan_memory(setup, budget)
+def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: World, device: Device) -> Result:
+    progress = world.from_first(progress_to_resume(folder) if folder and given.resume else new_progress())
+
+    # The data. It decides the settings that were left open.
+    description, rows = prepare(given, plugins, progress)
+    config = description.config
+    hyper = hyperparameters(config, len(rows.training))
+    scoring = plan_scoring(rows.held_out, description)
+    lengths = rows.training.lengths() + rows.held_out.lengths()
+
+    # The model. Its weights come last, once nothing is left to refuse.
+    model = build_model(description, training=True)
+    set_dtypes(model, config, device, max(lengths), progress)
+
+    # LoRA.
+    if config.adapter:
+        check_same_linears(model, config)
+    else:
+        layer = plugins.layer or LoRALinear
+        add_lora(model, config.rank, config.alpha, config.dropout, config.targets, layer, config.layers)
+    unfreeze(model, config.unfreeze)
+    check_combination(model, description, device)
+    if folder:
+        needed = names.weight_names(bool(lora_layers(model)), description.brings_tokenizer)
+        folder.check_names(needed, bool(rows.held_out), config.report_to == "tensorboard")
+
+    # The plan: how to split a step so that it fits in memory.
+    plan = plan_memory(model, description, rows, hyper, scoring, device, world)
+    choose_split(plan, config, progress["split"])
     # A run that is resumed or repeated keeps its rows, and --max-length cuts long ones.
-    may_skip = not (plan.fits or config.max_length or config.row_limit)
-    length = length_that_fits(setup, budget) if may_skip else None
-    if length:
-        chose("length", f"up to {length:,} tokens", "longer rows do not fit, so all are read again")
-        setup = set_up(replace(config, row_limit=length), plugins, device, world, folder)
-        budget = take_budget(setup)
-        plan = plan_memory(setup, budget)
-    refusal = None if plan.fits else does_not_fit(setup, plan, find_remedy(setup, budget))
-    if setup.config.dry_run and setup.world.first:
-        print_plan(setup, plan)
-    if refusal:
-        raise refusal
-    suggest_int8_products(setup)
-    if setup.config.dry_run:
+    if not (plan.fits or given.max_length or given.row_limit):
+        length = length_that_fits(plan, config, lengths)
+        if length:
+            chose("length", f"up to {length:,} tokens", "longer rows do not fit, so all are read again")
+            return train_in(folder, replace(given, row_limit=length), plugins, world, device)
+    if config.dry_run and world.first:
+        add_token_rows(model, description, rows.training, progress)
+        print_plan(model, config, device, hyper.steps, plan)
+    check_fits(plan, description, device)
+    if config.dry_run:
         return Result(None, [])
-    with managing_memory(setup.device, setup.config.max_memory):
-        return load_and_run(setup, budget, plan, folder, caller)
 
+    with managing_memory(device, config.max_memory):
+        # The weights.
+        loaded = load_base(model, description, device, world, progress)
+        token_rows = add_token_rows(model, description, rows.training, progress)
+        objective = finish_loading(loaded, plan, device, world, progress)
 
-def load_and_run(
-    setup: Setup, budget: Budget, plan: Plan, folder: Folder | None, caller: Caller
-) -> Result:
-    destination = setup.world.from_first(folder.destination if folder else Path())
-    try:
-        loaded, state, plan = start(setup, budget, plan)
-        with catching_signals() as signals:
-            cause = run_steps(setup, loaded, state, plan, folder, signals)
-            if cause and folder:
-                raise RunFailed(f"{cause} {way_on(folder, caller)}")
-            if cause:
-                raise RunFailed(cause)
-            answer = sample_answer_of(setup, loaded)  # Sharded processes must all take part.
-            warn_if_unlearnt(loaded.model, setup.examples, tokens_to_learn(setup))
-            earlier = earlier_scores(setup, loaded, plan)
+        # The optimiser.
+        optimizer = choose_optimizer(loaded, bool(token_rows))
+        state = TrainState(model, optimizer, plan.micro_tokens)
+        if "weights" in progress:
+            restore_state(state, progress)
+            note(f"Resuming after step {state.step:,} of {hyper.steps:,}.")
+        tune_allocator(keep_freed=device.kind != "cpu" or "heap" in plan.uses)
+
+        # The loop, which saves as it goes.
+        with catching_signals() as signals, offering_to_resume(folder, progress, state):
             if folder:
-                print_summary(setup, plan, state.step, answer, earlier, destination, caller)
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RunFailed) or not is_out_of_memory(error):
-            raise
-        raise RunFailed(f"Out of memory. {advice(budget)}") from None
-    return Result(destination, setup.progress.history)
-
-
-def way_on(folder: Folder, caller: Caller) -> str:
-    # With nothing of this run to go on from, --resume would take up the earlier one.
-    if not folder.owns(names.CHECKPOINT if folder.replaces else names.SETTINGS):
-        return "Nothing of this run is saved, so give the same command again."
-    return f"To go on:\n  {caller.resume(folder.destination)}"
+                begin_results(folder, description, progress)
+            if state.step == 0:
+                progress["answer_before"] = sample_answer(loaded, rows)
+            run_steps(loaded, state, rows, hyper, objective, plan, progress, world, folder, signals)
+            if folder:
+                folder.publish()
+            destination = world.from_first(folder and folder.destination)  # All wait for the save.
+            print_summary(loaded, rows, plan, progress, world, destination)
+    return Result(destination, progress["history"])
 
 
 def run_steps(
-    setup: Setup,
     loaded: Loaded,
     state: TrainState,
+    rows: Split,
+    hyper: Hyperparameters,
+    objective: Objective,
     plan: Plan,
+    progress: Json,
+    world: World,
     folder: Folder | None,
     signals: list[int],
-) -> str | None:
-    """It returns why the run stopped early, or None if it finished. Either way it is saved."""
-    world = setup.world
-    progress = setup.progress
-    history = progress.history
-    objective = setup.plugins.objective
-    steps = setup.hyper.steps
+) -> None:
+    """Step to the end, or until a signal comes. Either way the checkpoint and the weights are saved."""
+    config = loaded.description.config
+    history = progress["history"]
+    scoring = plan.scoring
+    metric = next(iter(scoring.metrics)) if scoring else None  # It picks best/.
+    eval_every = max(50, hyper.steps // 10) if config.eval_every is None else config.eval_every
 
-    def evaluate() -> dict[str, float]:
-        means = evaluate_means(state.model, objective, setup.held_out, state.micro_tokens, world)
-        if not setup.scoring or not math.isfinite(means["loss"]):
-            return means
-        return joined(means, held_out_scores(loaded, setup.scoring, plan.answers_at_once, world))
+    def evaluate() -> None:
+        """It is done once for a step, and only if rows are held out."""
+        if not rows.held_out or ends_in_evaluation(history):
+            return
+        figures = evaluate_means(state.model, objective, rows.held_out, state.micro_tokens, world)
+        is_finite = math.isfinite(figures["loss"])
+        if scoring and is_finite:
+            answers, _ = answer_questions(loaded, scoring, plan.answers_at_once, world)
+            add_scores(figures, scoring.metrics, answers, world)
+        log({"step": state.step} | {f"eval_{name}": finite_or_none(figures[name]) for name in figures})
+        if not is_finite:
+            raise divergence(state)
+        if folder:
+            save_if_best(folder, loaded, progress, metric)
 
+    def is_due(interval: int | None) -> bool:
+        return state.step % (interval or hyper.steps) == 0
+
+    def is_out_of_patience() -> bool:
+        best = config.patience and ends_in_evaluation(history) and best_evaluation(history, metric)
+        return bool(best and state.step - best["step"] >= config.patience)
+
+    def is_asked_to_stop() -> bool:
+        return any(world.gather(bool(signals)))
+
+    with open_log(folder, history, hyper.steps, config) as log:
+        if is_due(eval_every) or state.step == hyper.steps:
+            evaluate()
+        stopped = False
+        saved_at = time.monotonic()
+        while state.step < hyper.steps and not (stopped or is_out_of_patience()):
+            groups = step_groups(rows.training, hyper, state.step + 1)
+            record = step_within_memory(state, groups, hyper, objective, world)
+            log(record)
+            if state.incurable_overflows >= min(OVERFLOWS_TO_DIVERGE, hyper.steps):
+                raise divergence(state)
+            if state.step == hyper.steps:
+                # If its loss was not finite, only a held-out loss can show that the weights are sound.
+                if record["loss"] is None:
+                    if not rows.held_out:
+                        raise divergence(state)
+                    evaluate()
+                break
+            # torchrun kills its processes 30 s after a signal, and an evaluation can take longer.
+            stopped = is_asked_to_stop()
+            if is_due(eval_every) and not stopped:
+                evaluate()
+                stopped = is_asked_to_stop()
+            share_with_the_system(state.model.device.type)
+            is_overdue = time.monotonic() - saved_at + record["seconds"] > CHECKPOINT_SECONDS
+            is_healthy = record["loss"] is not None and not state.incurable_overflows
+            if folder and is_healthy and not stopped and (is_overdue or is_due(config.save_every)):
+                save_checkpoint(folder, progress, state)
+                saved_at = time.monotonic()
+
+        # The checkpoint comes before the last evaluation, which can be long enough to be killed in.
+        if folder:
+            with ignoring_signals():
+                save_checkpoint(folder, progress, state)
+        try:
+            if not stopped:  # A stopped run evaluates when it is resumed.
+                evaluate()
+        except KeyboardInterrupt:  # A second Ctrl-C cuts the evaluation short, but not the save.
+            stopped = True
+        if folder:
+            with ignoring_signals():
+                save_last(folder, loaded, progress)
+    if world.from_first(stopped):  # The other processes wait here until all is saved.
+        raise Stopped(f"Stopped after step {state.step}, and saved.")
+    if config.dtype == "auto" and not curve(history, "grad_norm"):
+        raise RunFailed(f"Nothing was learnt: {ALL_OVERFLOWED}")
+
+
+class Stopped(RunFailed):
+    """A signal ended the run."""
+
+
+def divergence(state: TrainState) -> RunFailed:
+    return RunFailed(
+        f"The run diverged: at step {state.step} the loss or its gradient is not finite. Any "
+        "checkpoint is kept. In a new run, try a lower --lr, or after fp16, --dtype bf16 or fp32."
+    )
+
+
+@contextmanager
+def offering_to_resume(folder: Folder | None, progress: Json, state: TrainState) -> Iterator[None]:
+    """A run that is stopped from outside says how to go on."""
     try:
-        results = begin_results(setup, loaded, folder) if folder else None
-        if state.step == 0:
-            progress.answer_before = sample_answer_of(setup, loaded)
-        with open_log(folder, history, steps, setup.config.report_to, asdict(setup.config)) as log:
-            monitor = Monitor(
-                state=state,
-                history=history,
-                intervals=setup.intervals,
-                evaluate=evaluate if len(setup.held_out) else None,
-                metric=setup.first_metric,
-                asked_to_stop=lambda: any(world.gather(bool(signals))),
-                log=log,
-                results=results,
-            )
-            finished = monitor.run(
-                train_steps(state, objective, setup.examples, setup.hyper, world)
-            )
-        if finished and setup.config.dtype == "auto" and not curve(history, "grad_norm"):
-            raise RunFailed(f"Nothing was learnt: {ALL_OVERFLOWED}")
-        if folder and finished:  # A stopped run stays beside the result that it is to replace.
-            folder.publish()
-    except WriteFailed as error:
-        return str(error)
-    except NameTaken as error:
-        # The user took a name while the run went on. The steps so far must not be lost for that.
-        if ends_in_evaluation(history):
-            history.pop()  # The resumed run evaluates again, and can save best/ then.
-        if history and folder:
-            save_checkpoint(folder, progress, state)
-        return str(error)
-    if world.from_first(finished):  # The other processes wait here until all is saved.
-        return None
-    return f"Stopped after step {state.step}, and saved."
+        yield
+    except (Stopped, WriteFailed, NameTaken) as error:
+        history = progress["history"]
+        # If the user took a name while the run went on, the steps so far must not be lost for that.
+        if folder and isinstance(error, NameTaken):
+            if ends_in_evaluation(history):
+                history.pop()  # The resumed run evaluates again, and can save best/ then.
+            if history:
+                save_checkpoint(folder, progress, state)
+        remedy = "Nothing of this run is saved, so give the same command again." if folder else ""
+        if folder and folder.owns(names.SETTINGS):
+            command = command_line("train", "--output", folder.destination, "--resume")
+            remedy = f"To go on (from Python, with resume=True):\n  {command}"
+        raise RunFailed(f"{error} {remedy}") from None

@@ -1,5 +1,5 @@
 """The maths of one training step. Start with lora.py.
 
-This folder and errors.py can be copied into any other package. They import only torch and each
-other (and bitsandbytes for 4 bits), and they never print, open a file or name a flag.
+core/, models/, training/ and errors.py are the trainer. They can be copied into any package: they
+import only torch, bitsandbytes, safetensors and each other, and they print nothing.
 """

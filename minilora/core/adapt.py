@@ -1,7 +1,7 @@
 """Putting LoRA layers into a model, finding them there, and turning them off."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
@@ -26,35 +26,55 @@ def add_lora(
     layers: Iterable[int] | None = None,
 ) -> None:
     """Wrap the linears named by `targets` in `layer`, in place. `layers` limits it to those."""
-    check_numbers(rank, alpha, dropout)
+    are_numbers = all(isinstance(value, Real) for value in (rank, alpha, dropout))
+    if not (
+        are_numbers and rank in range(1, MAX_RANK + 1) and 0 < alpha < math.inf and 0 <= dropout < 1
+    ):
+        raise InputError(
+            f"add_lora: rank is {rank!r}, alpha is {alpha!r} and dropout is {dropout!r}. Give a "
+            f"rank from 1 to {MAX_RANK}, an alpha above 0, and a dropout from 0 to below 1."
+        )
     if isinstance(targets, str):
         targets = [targets]
     for path in target_paths(model, targets, layers):
         base = model.get_submodule(path)
         if isinstance(base, LoRALinear):
             raise InputError(f"{path} has an adapter already. Merge it, or train it further.")
-        lora = wrap(base, layer, rank, alpha, dropout)
-        if has_hook(layer):
-            original = dense_weight(base).detach()
-            replace_weight(lora, run_hook(lora, original))
-        model.set_submodule(path, lora)
+        model.set_submodule(path, adapt(base, layer, rank, alpha, dropout))
 
 
-def check_numbers(rank: Any, alpha: Any, dropout: Any) -> None:
-    if not (isinstance(rank, Real) and rank in range(1, MAX_RANK + 1)):
-        raise InputError(f"add_lora: rank is {rank!r}, but must be from 1 to {MAX_RANK}.")
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < math.inf):
-        raise InputError(f"add_lora: alpha is {alpha!r}, but must be a number above 0.")
-    if not (isinstance(dropout, Real) and 0 <= float(dropout) < 1):
-        raise InputError(f"add_lora: dropout is {dropout!r}, but must be at least 0 and below 1.")
+def adapt(
+    base: nn.Module,
+    layer: type[LoRALinear],
+    rank: int,
+    alpha: float,
+    dropout: float,
+    finish: Callable[[LoRALinear, Tensor | None], None] | None = None,
+) -> LoRALinear:
+    """`base` inside a `layer`. `finish` takes the place of prepare_base(), for a stored adapter.
 
+    A custom layer may read its base's weight as it is built. So a base that has none yet gets a
+    stand-in, which is enough to plan with, and whose `build` is called once the weight arrives.
+    """
 
-def wrap(base: Any, layer: type[LoRALinear], rank: int, alpha: float, dropout: float) -> LoRALinear:
-    lora = layer(base, rank, alpha, dropout)
-    # A subclass may pass other values on to LoRALinear, but it must be built again from these.
-    lora.built_with = (rank, alpha)  # type: ignore[assignment]
-    device = next(base.parameters()).device
-    return lora.to(device).train(base.training)
+    def build(base: nn.Module, unquantised: Tensor | None = None) -> LoRALinear:
+        lora: Any = layer(base, rank, alpha, dropout)
+        # A subclass may pass other values on to LoRALinear, but it must be built again from these.
+        lora.built_with = (rank, alpha)
+        lora.to(next(base.parameters()).device).train(base.training)
+        (finish or prepare_base)(lora, unquantised)
+        return lora
+
+    weight = next(base.parameters())
+    if not (weight.is_meta or finish):
+        return build(base)
+    with weight.device:
+        try:
+            stand_in: Any = layer(base, rank, alpha, dropout)
+        except (RuntimeError, TypeError):  # It may need real values. A real fault recurs in build.
+            stand_in = LoRALinear(base, rank, alpha, dropout)
+    stand_in.build = build
+    return stand_in
 
 
 def has_hook(layer: type[LoRALinear]) -> bool:
@@ -62,8 +82,11 @@ def has_hook(layer: type[LoRALinear]) -> bool:
 
 
 @torch.no_grad()
-def run_hook(lora: LoRALinear, original: Tensor) -> Tensor | None:
-    """The weight that the layer wants frozen in place of `original`, or None if it is the same."""
+def prepare_base(lora: Any, unquantised: Tensor | None) -> None:
+    """Freeze the weight that a custom layer's prepare_weight() asks for."""
+    if not has_hook(type(lora)):
+        return
+    original = original_weight(lora, unquantised)
     wanted = lora.prepare_weight(original.clone())
     if not isinstance(wanted, Tensor) or wanted.shape != original.shape:
         raise InputError(
@@ -71,31 +94,34 @@ def run_hook(lora: LoRALinear, original: Tensor) -> Tensor | None:
             f"of shape {list(original.shape)}. Return its argument to change nothing."
         )
     if torch.equal(wanted, original):
-        return None
+        return
     a = lora.lora_A.float().clone()
     b = lora.lora_B.float().clone()
     residual = torch.addmm(original, b, a, alpha=-lora.alpha / lora.rank)
     if (wanted - residual).norm() <= 1e-4 * original.norm():
-        return subtract_start(lora, original, a, b)
-    # Only this class knows how it changed the base, so no other may load its adapter.
-    lora.base_altered = True  # type: ignore[assignment]
-    return wanted
+        subtract_start(lora, original, a, b)
+    else:
+        lora.base_altered = True  # Only this class knows how, so no other may load its adapter.
+        freeze(lora, wanted)
 
 
-def subtract_start(lora: LoRALinear, original: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """W - (alpha / rank) B A, as PiSSA and LoftQ freeze it.
+def original_weight(lora: LoRALinear, unquantised: Tensor | None) -> Tensor:
+    weight = dense_weight(lora.base) if unquantised is None else unquantised
+    return weight.detach().to(lora.lora_A.device, torch.float32)
+
+
+def subtract_start(lora: LoRALinear, original: Tensor, a: Tensor, b: Tensor) -> None:
+    """Freeze W - (alpha / rank) B A, as PiSSA and LoftQ do.
 
     The layer keeps this first A and B. With them, it can be saved as an update to the original W.
     """
     lora.register_buffer("start_A", a, persistent=False)
     lora.register_buffer("start_B", b, persistent=False)
-    return torch.addmm(original, b, a, alpha=-lora.alpha / lora.rank)
+    freeze(lora, torch.addmm(original, b, a, alpha=-lora.alpha / lora.rank))
 
 
-def replace_weight(lora: LoRALinear, weight: Tensor | None) -> None:
-    """Freeze `weight` in the layer's base, stored as the base's own weight was."""
-    if weight is None:
-        return
+def freeze(lora: LoRALinear, weight: Tensor) -> None:
+    """Put `weight` into the layer's base, stored as the base's own weight was."""
     base = lora.base
     if isinstance(base, QuantLinear):
         lora.base = quantize(weight, base.kind).train(base.training)
@@ -114,11 +140,7 @@ def own_state(lora: LoRALinear) -> dict[str, Tensor]:
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoRALinear]:
-    found = {}
-    for path, module in outer_modules(model):
-        if isinstance(module, LoRALinear):
-            found[path] = module
-    return found
+    return {path: one for path, one in outer_modules(model) if isinstance(one, LoRALinear)}
 
 
 @contextmanager
@@ -136,6 +158,14 @@ def lora_disabled(model: nn.Module) -> Iterator[None]:
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+
+def changing_weights(model: nn.Module) -> dict[str, Tensor]:
+    """What trains, and a custom layer's buffers, which it may change by itself."""
+    weights: dict[str, Tensor] = dict(trainable(model))
+    for path, layer in lora_layers(model).items():
+        weights |= {f"{path}.{name}": tensor for name, tensor in own_state(layer).items()}
+    return weights
 
 
 def outer_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -162,20 +192,22 @@ def target_paths(
     paths = linear_paths(model)
     if "" in paths:
         raise InputError("This model is a single linear. Wrap it as LoRALinear(linear, ...).")
-    check_names([*paths, "all-linear", "none"], targets, "The target")
+    if "lm_head" in targets:
+        raise InputError("The head takes no LoRA here. Train it whole with --unfreeze lm_head.")
+    check_names([*paths, "all-linear", "none"], targets, "--targets")
     if "none" in targets and len(set(targets)) > 1:
         raise InputError("The target none stands alone. Remove it, or the other targets.")
     if "all-linear" not in targets:
         paths = [path for path in paths if ends_in(path, targets)]
     if layers is None:
         return paths
-    wanted = list(layers)
-    present = {layer_number(path) for path in paths}
-    for number in wanted:
-        if number not in present:
-            raise InputError(
-                f"Layer {number!r} has none of the targets. Layers are counted from 0."
-            )
+    wanted = set(layers)
+    absent = wanted - set(map(layer_number, paths))
+    if absent:
+        raise InputError(
+            f"--layers has {absent.pop()!r}, but no layer of that number has any of the targets. "
+            "Choose among the model's layers, which are counted from 0."
+        )
     return [path for path in paths if layer_number(path) in wanted]
 
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .kernels import on_device
-from .round_shapes import rounded_up
+from .device import on_device, rounded_up
 
 # Each list ends in MATH, which takes any call, so "No available kernel" cannot happen.
 BACKENDS = {
@@ -39,8 +38,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: str)
     """The same as plain_attention(). The fast kernels never hold all of the scores at once."""
     if kernel == "math":
         return plain_attention(q, k, v, mask)
-    if kernel == "tiled":  # What our own kernel cannot take comes here.
-        kernel = "flash"
+
     if kernel != "flash" or mask is not None:
         # Only flash takes fewer KV heads than query heads. The others would quietly fall to MATH.
         k, v = repeat_heads(k, v, heads=q.shape[1])
@@ -97,7 +95,7 @@ class Rows:
 
     To attend, we lay the rows out again, padded on the right in a few blocks of like length.
     The padding comes after every real token, so causal attention ignores it with no mask.
-    That repeats the queries of a shared prefix. TiledRows is the fast form, which does not.
+    That repeats the queries of a shared prefix. Set-up may swap in a subclass that does not.
     """
 
     def __init__(self, paths: list[list[int]], device: torch.device | str, slots: int = 0) -> None:

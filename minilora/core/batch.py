@@ -18,14 +18,15 @@ from torch import Tensor
 
 from ..errors import InputError
 from .attention import Rows
-from .kernels import on_device
-from .round_shapes import rounded_up
-from .tiled_attention import TiledRows
+from .device import on_device, rounded_up
 
 
 class Example(NamedTuple):
     ids: list[int]
     trained: list[bool]  # whether each token is a target; the first never is
+
+
+Group = list[Example]  # examples that stay side by side in one pass, as the two of a pair do
 
 
 @dataclass
@@ -57,6 +58,13 @@ def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]
     return ids, paths
 
 
+def flatten(rows: Sequence[list[int]], device: torch.device | str) -> tuple[Tensor, Rows]:
+    """What a model takes: the token in each slot, and which slots make up each row."""
+    ids, paths = share_prefixes(rows)
+    ids += [0] * (rounded_up(len(ids), device) - len(ids))  # Only on a Mac does this add any.
+    return on_device(ids, device), Rows(paths, device, len(ids))
+
+
 def common_length(first: list[int], second: list[int]) -> int:
     """How many tokens the two start with alike."""
     for position, (a, b) in enumerate(zip(first, second, strict=False)):
@@ -78,18 +86,17 @@ def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") 
             "make_batch needs one or more examples. In each, `trained` must be as long as `ids`, "
             "start with False, and hold a True."
         )
-    ids, paths = share_prefixes([input_ids(example) for example in examples])
+    ids, rows = flatten([input_ids(example) for example in examples], device)
     slots = []
     targets = []
-    for example, path in zip(examples, paths, strict=True):
+    for example, path in zip(examples, rows.paths, strict=True):
         for position, slot in enumerate(path):
             if example.trained[position + 1]:  # Each token predicts the next one.
                 slots.append(slot)
                 targets.append(example.ids[position + 1])
-    ids += [0] * (rounded_up(len(ids), device) - len(ids))  # Only on a Mac does this add any.
     return Batch(
-        ids=on_device(ids, device),
-        rows=TiledRows(paths, device, len(ids)),
+        ids=ids,
+        rows=rows,
         slots=on_device(slots, device),
         targets=on_device(targets, device),
         counts=[sum(example.trained) for example in examples],

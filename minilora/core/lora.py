@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gpu_lora import Fork, working_copy, worth_forking
-
 
 class LoRALinear(nn.Module):
     """base(x) + (alpha / rank) B A x. The base is only called, so it may be dense or quantised."""
@@ -39,23 +37,11 @@ class LoRALinear(nn.Module):
         self.lora_B = nn.Parameter(b.to(device))  # [out_features, rank]
 
     def forward(self, x: Tensor) -> Tensor:  # [..., in_features] -> [..., out_features]
+        y = self.base(x)
+        x = F.dropout(x, self.dropout, self.training)
         # We cast A and B, not x, because an fp32 copy of x would stay alive until backward.
-        # working_copy(w, dtype) is w.to(dtype).
-        drops = self.training and self.dropout > 0
-        if drops or not worth_forking(x):
-            y = self.base(x)
-            if drops:
-                x = F.dropout(x, self.dropout)
-            low = F.linear(x, working_copy(self.lora_A, x.dtype))  # [..., rank]
-        else:  # This is the same, with a backward that is faster on a GPU.
-            x, low = Fork.apply(x, working_copy(self.lora_A, x.dtype))
-            y = self.base(x)
-        b = working_copy(self.lora_B, low.dtype)
-        scale = self.alpha / self.rank
-        if x.ndim != 2:
-            return y + scale * F.linear(low, b)
-        # For a flat batch, addmm_ is the line above in one call that makes no new tensor.
-        return y.addmm_(low, b.T, alpha=scale)
+        low = F.linear(x, self.lora_A.to(x.dtype))  # [..., rank]
+        return y + F.linear(self.alpha / self.rank * low, self.lora_B.to(x.dtype))
 
     def dense(self) -> Tensor:
         """The merged weight, W + (alpha / rank) B A. It is fp32, for the caller to round once."""

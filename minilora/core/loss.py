@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .batch import Batch
-from .frozen_head import FrozenHeadLoss
-from .linear import Linear
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**23, "cuda": 2**26, "mps": 2**25}
 
@@ -35,11 +33,12 @@ def plain_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 def token_losses(model: Any, batch: Batch) -> Tensor:
     """The same as plain_losses(token_logits(model, batch), batch.targets), in far less memory."""
-    head = model.lm_head
-    if not is_frozen_linear(head):
-        return map_logits(plain_losses, [model], batch)
-    hidden = head_inputs(model, batch)
-    return FrozenHeadLoss.apply(hidden, head.weight, head.bias, batch.targets)
+    return chunked_losses(model, batch)
+
+
+def chunked_losses(model: Any, batch: Batch) -> Tensor:
+    """Set-up may swap in an equal form that does not compute the logits a second time."""
+    return map_logits(plain_losses, [model], batch)
 
 
 def map_logits(function: Callable[..., Tensor], models: Sequence[Any], batch: Batch) -> Tensor:
@@ -63,9 +62,3 @@ def map_logits(function: Callable[..., Tensor], models: Sequence[Any], batch: Ba
 
 def chunk_size(vocab: int, device_kind: str) -> int:
     return max(64, LOGITS_IN_A_CHUNK.get(device_kind, 2**23) // vocab)
-
-
-def is_frozen_linear(head: nn.Module) -> bool:
-    """Any other head, even a subclass, may compute more than x @ W.T + bias."""
-    trains = any(param.requires_grad for param in head.parameters())
-    return type(head) in (Linear, nn.Linear) and not trains

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,12 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minilora.core.attention import AttentionPattern, Rows
-from minilora.core.cache import Cache
-from minilora.core.gpu_lora import casting_together
-from minilora.core.kernels import settle_mkl
-from minilora.models.rope import Rope, angles
-from minilora.models.settings import LARGEST, BadSetting, size
+from ..core.attention import AttentionPattern, Rows
+from ..core.cache import Cache
+from .config import checked
+from .rope import Rope, angles
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ class Sizes:
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
-            raise BadSetting(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
-        size("the width of a head", self.head_dim, LARGEST["head_dim"])
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly")
+        checked("head_dim", self.head_dim, int)
 
 
 class Decoder(nn.Module):
@@ -42,6 +41,9 @@ class Decoder(nn.Module):
     FITS_FP16 = True  # A family whose activations pass 65,504 says no, and never gets fp16 unasked.
     lm_head: nn.Module
     dtype_marker: Tensor
+    # What its checkpoint must hold. The model itself may be resized, untied or adapted later.
+    stored_shapes: dict[str, torch.Size]
+    stored_tied: bool
 
     def __init__(
         self, sizes: Sizes, pattern: AttentionPattern, frequencies: tuple[float, ...] = ()
@@ -55,7 +57,9 @@ class Decoder(nn.Module):
         self.local_frequencies: dict[int, tuple[float, ...]] = {}
         self.checkpointing: float = False  # the share of the layers to recompute; True is all
         self.dtype = torch.float32
-        settle_mkl()
+        # MKL picks its cos, exp and sqrt at the first call, without a lock. A second thread that
+        # arrives meanwhile can get a coarse one (pytorch issue 188792), so we make that call now.
+        torch.zeros(1, device="cpu").cos()
 
     def forward(self, ids: Tensor, rows: Rows | Cache) -> Tensor:
         """ids [tokens] -> the head's input [tokens, width]. The caller applies the head."""
@@ -67,13 +71,12 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             rope = ropes[index]
             attend = partial(rows.attend, patterns[index], index)
-            with casting_together(layer, x):  # It only saves a GPU some kernels.
-                if index < recomputed and torch.is_grad_enabled():
-                    # Checkpointing keeps only the layer's input, and runs it again in backward.
-                    # The re-entrant kind would give no gradients behind a frozen embedding.
-                    x = checkpoint(layer, x, rope, attend, use_reentrant=False)
-                else:
-                    x = layer(x, rope, attend)
+            if index < recomputed and torch.is_grad_enabled():
+                # Checkpointing keeps only the layer's input, and runs it again in backward.
+                # The re-entrant kind would give no gradients behind a frozen embedding.
+                x = checkpoint(layer, x, rope, attend, use_reentrant=False)
+            else:
+                x = layer(x, rope, attend)
         return self.finish(x)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
@@ -136,6 +139,9 @@ class Decoder(nn.Module):
 
     def tie(self) -> None:
         unwrapped(self.lm_head).weight = unwrapped(self.embedding).weight
+
+    def untie(self) -> None:
+        unwrapped(self.lm_head).weight = deepcopy(unwrapped(self.embedding).weight)
 
 
 def unwrapped(module: Any) -> Any:

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from minilora.core.attention import Attend, AttentionPattern
-from minilora.core.linear import Linear
-from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, LayerNorm, activation
-from minilora.models.rope import Rope, frequencies, rotate
-from minilora.models.settings import read_settings
-from minilora.system.disk import Json
+from ..core.attention import Attend, AttentionPattern
+from .config import ModelConfig, read_settings
+from .decoder import Decoder, Sizes
+from .layers import Embedding, LayerNorm, Linear, activation
+from .rope import Rope, frequencies, rotate
 
 OLD_KEYS = {
     "n_layer": "num_hidden_layers",
@@ -49,7 +47,7 @@ class FalconSettings:
         return 1 if self.multi_query else self.num_attention_heads
 
 
-def rename_old_falcon_keys(config: Json) -> Json:
+def rename_old_falcon_keys(config: ModelConfig) -> ModelConfig:
     """The first Falcon releases named their keys otherwise. Any other config stays as it is."""
     if config.get("model_type") not in ("RefinedWeb", "RefinedWebModel", "falcon"):
         return config
@@ -131,7 +129,7 @@ class Falcon(Decoder):
     LAYERS = "transformer.h"
     FINAL_NORM = "transformer.ln_f"
 
-    def __init__(self, config: Json) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         settings = read_settings(FalconSettings, config)
         sizes = Sizes(
             hidden=settings.hidden_size,

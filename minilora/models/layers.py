@@ -1,14 +1,18 @@
-"""The layers that the families share. Tokens are flat: [tokens, width], with no batch dimension."""
+"""The layers that the families share. Tokens are flat: [tokens, width], with no batch dimension.
+
+Each casts its weights to its input's dtype. That costs nothing for a frozen weight, which has that
+dtype already, and it lets a trained weight stay in fp32.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.core.kernels import rms_norm, swiglu
-from minilora.core.linear import cast, frozen
-from minilora.errors import InputError
+from ..core import kernels
+from ..errors import InputError
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -17,6 +21,34 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
 }
+
+
+def frozen(*shape: int) -> nn.Parameter:
+    """It starts with no values, since a checkpoint fills it."""
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+def cast(weight: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if weight is None else weight.to(dtype)
+
+
+class Linear(nn.Module):
+    """It is frozen unless it is told to train."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.out_features = out_features
+        self.weight = frozen(out_features, in_features)
+        self.bias = frozen(out_features) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:  # [..., in_features] -> [..., out_features]
+        if self.weight.requires_grad:
+            return F.linear(x, self.dense(x.dtype), cast(self.bias, x.dtype))
+        return kernels.add_bias(kernels.frozen_product(x, self), self.bias)
+
+    def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.weight.to(dtype)
 
 
 class Embedding(nn.Module):
@@ -32,15 +64,13 @@ class Embedding(nn.Module):
 
 
 class RMSNorm(nn.Module):
-    """weight * x / sqrt(mean(x²) + eps) (Zhang and Sennrich, 2019)."""
-
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
         self.weight = frozen(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight.to(x.dtype), self.eps)
+        return kernels.rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
 class LayerNorm(nn.Module):
@@ -60,14 +90,3 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     if name not in ACTIVATIONS:
         raise InputError(f"activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
-
-
-def gated_activation(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    """activation(gate) * up (Shazeer, 2020). The usual one, SwiGLU, has a form that keeps less."""
-    if name in ("silu", "swish"):
-        return swiglu
-    return partial(gated, activation(name))
-
-
-def gated(function: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
-    return function(gate) * up

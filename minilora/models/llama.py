@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.core.attention import Attend, AttentionPattern
-from minilora.core.linear import Linear
-from minilora.errors import InputError
-from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, RMSNorm, gated_activation
-from minilora.models.rope import Rope, frequencies, rotate
-from minilora.models.settings import read_settings, window_size
-from minilora.system.disk import Json
+from ..core import kernels
+from ..core.attention import Attend, AttentionPattern
+from ..errors import InputError
+from .config import ModelConfig, checked, read_settings
+from .decoder import Decoder, Sizes
+from .layers import Embedding, Linear, RMSNorm, activation
+from .rope import Rope, frequencies, rotate
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, sizes: Sizes, bias: bool, activation: str = "silu") -> None:
+    def __init__(self, sizes: Sizes, bias: bool, hidden_act: str = "silu") -> None:
         super().__init__()
-        self.gated = gated_activation(activation)
+        self.activation = activation("silu" if hidden_act == "swish" else hidden_act)
         self.gate_proj = Linear(sizes.hidden, sizes.mlp, bias)
         self.up_proj = Linear(sizes.hidden, sizes.mlp, bias)
         self.down_proj = Linear(sizes.mlp, sizes.hidden, bias)
@@ -67,7 +67,9 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:  # [tokens, hidden]
         gate = self.gate_proj(x)  # [tokens, mlp]
         up = self.up_proj(x)  # [tokens, mlp]
-        return self.down_proj(self.gated(gate, up))  # In Llama, gated is silu(gate) * up.
+        if self.activation is F.silu:
+            return self.down_proj(kernels.swiglu(gate, up))
+        return self.down_proj(self.activation(gate) * up)
 
 
 class Layer(nn.Module):
@@ -89,7 +91,7 @@ class Llama(Decoder):
     LAYERS = "model.layers"
     FINAL_NORM = "model.norm"
 
-    def __init__(self, config: Json, window: int | None = None) -> None:
+    def __init__(self, config: ModelConfig, window: int | None = None) -> None:
         settings = read_settings(LlamaSettings, config)
         sizes = Sizes(
             hidden=settings.hidden_size,
@@ -113,10 +115,12 @@ class Llama(Decoder):
 
 
 class Mistral(Llama):
-    def __init__(self, config: Json) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         if config.get("layer_types"):
             raise InputError("layer_types (a window in only some layers) is not supported")
         defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
         no_biases = {"attention_bias": False, "mlp_bias": False}
         window = config.get("sliding_window", 4096)  # A null here means that there is no window.
-        super().__init__(defaults | config | no_biases, window and window_size(window))
+        super().__init__(
+            defaults | config | no_biases, window and checked("sliding_window", window, int)
+        )

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from minilora.models.decoder import Decoder
-from minilora.models.rope import frequencies
-from minilora.models.settings import bad, window_size
-from minilora.system.disk import Json
+from .config import ModelConfig, checked
+from .decoder import Decoder
+from .rope import frequencies
 
 LOCAL = "sliding_attention"
 GLOBAL = "full_attention"
 
 
 def make_local(
-    model: Decoder, config: Json, layers: Iterable[int], rope_theta: float | None = None
+    model: Decoder, config: ModelConfig, layers: Iterable[int], rope_theta: float | None = None
 ) -> None:
     """Give these layers the config's sliding_window, and with `rope_theta` a RoPE of their own.
 
@@ -23,7 +22,9 @@ def make_local(
     layers = list(layers)
     if not layers:
         return
-    model.local_windows |= dict.fromkeys(layers, window_size(config["sliding_window"]))
+    model.local_windows |= dict.fromkeys(
+        layers, checked("sliding_window", config["sliding_window"], int)
+    )
 
     rope = {"rope_theta": rope_theta} if rope_theta else {}
     rope |= (config.get("rope_parameters") or {}).get(LOCAL) or {}
@@ -34,5 +35,5 @@ def make_local(
 
 def listed_as_local(kinds: list[str], count: int) -> list[int]:
     if len(kinds) != count or any(kind not in (LOCAL, GLOBAL) for kind in kinds):
-        raise bad("layer_types", kinds, f"{LOCAL} or {GLOBAL} for each of the {count} layers")
+        raise ValueError(f"layer_types must be {LOCAL} or {GLOBAL} for each of the {count} layers")
     return [index for index, kind in enumerate(kinds) if kind == LOCAL]

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from minilora.core.attention import Attend, AttentionPattern
-from minilora.core.linear import Linear
-from minilora.models.decoder import Decoder, Sizes
-from minilora.models.layers import Embedding, LayerNorm, activation
-from minilora.models.settings import read_settings
-from minilora.system.disk import Json
+from ..core.attention import Attend, AttentionPattern
+from .config import ModelConfig, read_settings
+from .decoder import Decoder, Sizes
+from .layers import Embedding, LayerNorm, Linear, activation
 
 POSITION_OFFSET = 2  # The table of positions starts with two unused rows.
 
@@ -96,7 +94,7 @@ class OPT(Decoder):
     EMBEDDING = "model.decoder.embed_tokens"
     LAYERS = "model.decoder.layers"
 
-    def __init__(self, config: Json) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         settings = read_settings(OPTSettings, config)
         sizes = Sizes(
             hidden=settings.hidden_size,

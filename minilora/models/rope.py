@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minilora.core.kernels import on_device
-from minilora.errors import InputError
-from minilora.models.settings import BadSetting, number
-from minilora.system.disk import Json
+from ..core.device import on_device
+from ..errors import InputError
+from .config import ModelConfig, checked
 
 
 class Rope(NamedTuple):
@@ -31,18 +30,14 @@ def angles(frequencies: tuple[float, ...], positions: Tensor, dtype: torch.dtype
     return Rope(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 
 
-def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # [tokens, heads, head_dim]
-    x1, x2 = x.chunk(2, dim=-1)  # Element i pairs with element i + head_dim / 2.
-    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
-
-
 def rotate(x: Tensor, rope: Rope) -> Tensor:
-    """plain_rotate() in three calls: (x1, x2) * (cos, cos) + (x2, x1) * (-sin, sin)."""
+    """Each pair (a, b) becomes (a cos - b sin, b cos + a sin), on [tokens, heads, head_dim]."""
+    # Element i pairs with element i + head_dim / 2, so rolling by half gives (b, a).
     swapped = x.roll(x.shape[-1] // 2, dims=-1)
     return torch.addcmul(x * rope.cos, swapped, rope.signed_sin)
 
 
-def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float, ...]:
+def frequencies(config: ModelConfig, head_dim: int, max_positions: int) -> tuple[float, ...]:
     """One for each pair. They are plain numbers, so that no cast of the model can round them."""
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "full_attention" in own:  # Each kind of layer has its settings. These are the usual kind's.
@@ -54,7 +49,7 @@ def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float,
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise InputError("partial_rotary_factor is not supported")
 
-    theta = number("rope_theta", rope.get("rope_theta") or 10000.0)
+    theta = checked("rope_theta", rope.get("rope_theta") or 10000.0, float)
     exponents = torch.arange(0, head_dim, 2, device="cpu").float() / head_dim
     frequency = 1 / theta**exponents
     if scaling == "linear":
@@ -68,5 +63,5 @@ def frequencies(config: Json, head_dim: int, max_positions: int) -> tuple[float,
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequency = frequency * (kept + (1 - kept) / rope["factor"])
     if head_dim % 2 or not (frequency.isfinite().all() and (frequency > 0).all()):
-        raise BadSetting("RoPE needs an even head_dim, and a positive rope_theta and factor")
+        raise ValueError("RoPE needs an even head_dim, and a positive rope_theta and factor")
     return tuple(frequency.tolist())

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilora.core.kernels import on_device
-from minilora.core.lora import LoRALinear, dense_weight
-from minilora.errors import InputError
-from minilora.models.decoder import Decoder, unwrapped
+from ..core.device import on_device
+from ..core.lora import LoRALinear, dense_weight
+from ..errors import InputError
+from .decoder import Decoder, unwrapped
 
 
 class TrainedTokens(nn.Module):
@@ -83,3 +83,19 @@ def untrained_tokens(model: Decoder, ids: Sequence[int]) -> list[int]:
     threshold = 0.1 * torch.cat(norms).median()
     untrained = torch.minimum(rows.norm(dim=1), to_nearest) < threshold
     return [token for token, found in zip(ids, untrained.tolist(), strict=True) if found]
+
+
+# Adam moves each value by about the rate in a step, however large the value is. A new row has to
+# go about as far as a row is long, so its rate follows the size of the values in its table.
+SIZE_THAT_LR_SUITS = 0.005
+LARGEST_STEP = 0.05  # as a share of that size
+
+
+def row_rates(model: Decoder, lr: float) -> dict[nn.Parameter, float]:
+    """The peak rate for the trained rows of the embedding, and for those of the head."""
+    rates = {}
+    for table in (model.embedding, model.lm_head):
+        if isinstance(table, TrainedTokens):
+            size = table.base.get_parameter("weight")[:4096].float().square().mean().sqrt().item()
+            rates[table.rows] = max(lr, size * min(lr / SIZE_THAT_LR_SUITS, LARGEST_STEP))
+    return rates

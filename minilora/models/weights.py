@@ -1,6 +1,7 @@
 """Tensors out of safetensors and .bin files, single or sharded, one at a time."""
 
 import hashlib
+import json
 import zipfile
 from pathlib import Path
 
@@ -8,9 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from minilora.errors import InputError
-from minilora.system.disk import read_json, reading
-from minilora.system.hub import Repo
+from ..errors import InputError, reading
 
 BLOCK_WORDS = 512  # a checksum sums a tensor's bytes in blocks of this many 64-bit words
 
@@ -75,21 +74,17 @@ class Weights:
         return hasher.hexdigest()
 
 
-def weight_files(repo: Repo) -> list[Path]:
-    """Fetches one set of weights. Repositories often hold a second copy, so never glob."""
+def weight_files(folder: Path) -> list[Path]:
+    """One set of weights. A folder often holds a second copy in another format, so never glob."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        single = repo.find(name)
-        if single:
-            return [single]
-        index = repo.find(f"{name}.index.json")
-        if index:
-            shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
-                raise InputError(f"{index} has no weight_map. Fetch it again.")
-            return [repo.need(shard) for shard in sorted(set(shards.values()))]
-    if not repo.local:
-        repo.need("model.safetensors")  # This raises, with the real cause.
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return [folder / name]
+        if index.is_file():
+            with reading(index):
+                shards = json.loads(index.read_bytes())["weight_map"].values()
+                return [folder / shard for shard in sorted(set(shards))]
     raise InputError(
-        f"{repo.name} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
+        f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
         "Give a complete model folder; GGUF files cannot be trained."
     )

@@ -1,1 +1,1 @@
-"""The training loop, and what surrounds it in a run. Start with loop.py."""
+"""From examples to a step of the optimiser. Start with loop.py."""

@@ -1,27 +1,20 @@
-"""The processes of a run: one, or several under torchrun. They start, sum and stop together.
+"""Summing over the processes of a run: one, or several under torchrun.
 
 Every rank knows every step's examples, so it picks its own share without asking the others. All
 that trains is replicated, and one all-reduce a step sums the gradients.
 """
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from minilora.core.adapt import lora_layers, own_state, trainable
-from minilora.core.batch import Example
-from minilora.data.examples import Group
-from minilora.errors import InputError, RunFailed
-from minilora.system.device import Device
-from minilora.training.passes import split_into_passes, tokens_in
+from ..core.batch import Example, Group
+from .passes import split_into_passes, tokens_in
 
 T = TypeVar("T")
 
@@ -34,7 +27,7 @@ class World:
 
     @property
     def first(self) -> bool:
-        """The only process that writes."""
+        """The only process that writes and prints."""
         return self.rank == 0
 
     def shares(self, groups: Sequence[Group]) -> list[list[Group]]:
@@ -78,12 +71,6 @@ class World:
         for param, grad in zip(params, sums, strict=True):
             param.grad = grad.view_as(param).to(param.dtype)
 
-    def copy_from_first(self, params: Sequence[nn.Parameter]) -> None:
-        """A custom start, such as an SVD, need not come out the same on every machine."""
-        if self.size > 1:
-            for param in params:
-                dist.broadcast(param.data, src=0)
-
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
@@ -96,67 +83,5 @@ class World:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def shard(self, layer: nn.Module, device: Device) -> None:
-        """Keep only this rank's slice of a layer's frozen weights between uses."""
-        if not self.sharded:
-            return
-        # The first rank saves these by itself, so every rank keeps them whole.
-        whole = set(trainable(layer).values())
-        for lora in lora_layers(layer).values():
-            whole.update(t for t in own_state(lora).values() if isinstance(t, nn.Parameter))
-        shard_module(layer, device, whole)
 
-    def shard_root(self, model: nn.Module, device: Device) -> None:
-        """Under one root, the layers share their buffers, and one is fetched while another runs."""
-        if self.sharded:
-            # A slice has a type of its own. All else stays whole, so the root itself has nothing.
-            whole = {param for param in model.parameters() if type(param) is nn.Parameter}
-            shard_module(model, device, whole)
-
-
-def shard_module(module: nn.Module, device: Device, whole: set[nn.Parameter]) -> None:
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    assert dist.group.WORLD is not None
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.kind)
-    fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
-
-
-@contextmanager
-def join(device: Device, shard: bool, planning: bool) -> Iterator[World]:
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    world = World(int(os.environ.get("RANK", 0)), size, shard)
-    if shard and size == 1:
-        raise InputError("--shard needs several processes. Start with torchrun --nproc-per-node N.")
-    if shard and torch.__version__ < "2.12":
-        raise InputError("--shard needs torch 2.12 or newer. Run `pip install --upgrade torch`.")
-    if size == 1:
-        yield world
-        return
-    backend = "nccl" if device.kind == "cuda" and not planning else "gloo"
-    if not dist.is_backend_available(backend):
-        raise InputError(
-            f"This build of torch has no {backend}, which several processes need. On Windows, "
-            "use one process, or WSL."
-        )
-    try:
-        # An hour allows for the first rank's download. A process that dies is noticed at once.
-        dist.init_process_group(backend, timeout=timedelta(hours=1))
-        yield world
-    except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error):
-            raise lost_contact(backend, error) from error
-        raise
-    dist.destroy_process_group()
-
-
-def lost_contact(backend: str, error: RuntimeError) -> RunFailed:
-    """NCCL's errors are as often about the cards or the network as about another process."""
-    remedy = "See the other processes' output"
-    if backend == "nccl":
-        remedy += ", or set NCCL_DEBUG=INFO"
-    return RunFailed(
-        f"Another process has stopped, or {backend} could not reach it: {str(error).strip()}\n"
-        f"{remedy}. Then --resume, or if no step was taken, give the same command again."
-    )
+ALONE = World()

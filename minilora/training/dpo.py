@@ -14,37 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minilora.core.batch import Batch, Example
-from minilora.core.lora import LoRALinear
-from minilora.core.loss import token_losses
-from minilora.data.pairs import pair_rows
-from minilora.data.templates import Templates
-from minilora.loading.loaded import Loaded
-from minilora.models.decoder import evaluating
-from minilora.system.disk import Json
-from minilora.training.objective import Objective
+from ..core.adapt import changing_weights
+from ..core.batch import Batch, Example
+from ..core.loss import token_losses
+from ..models.decoder import evaluating
+from .objective import HasModel, Objective
 
 
 class DPO(Objective):
-    def __init__(self, beta: float, templates: Templates) -> None:
+    """Each group is a pair: the chosen example, and then the rejected one."""
+
+    def __init__(self, beta: float) -> None:
         self.beta = beta
-        self.templates = templates
         self.at_start: dict[Tensor, Tensor] = {}
 
-    def rows(self, row: Json) -> list[Json]:
-        # The two stay side by side in one pass, where they share the prompt's computation.
-        return pair_rows(row, self.templates)
-
-    def reason_to_skip(self, examples: list[Example]) -> str | None:
-        chosen, rejected = examples
-        return "its two sides are equal, token for token" if chosen == rejected else None
-
-    def start(self, loaded: Loaded) -> None:
+    def start(self, loaded: HasModel) -> None:
         """The reference is the model as it is now. Only what can change needs a copy."""
-        changing: list[Tensor] = [p for p in loaded.model.parameters() if p.requires_grad]
-        for module in loaded.model.modules():
-            if isinstance(module, LoRALinear):
-                changing += module.buffers(recurse=False)
+        changing = changing_weights(loaded.model).values()
         self.at_start = {tensor: tensor.detach().clone() for tensor in changing}
 
     def count(self, examples: list[Example]) -> int:

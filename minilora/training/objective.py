@@ -1,24 +1,32 @@
 """What is minimised. The default is supervised fine-tuning: the mean loss of the trained tokens."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from minilora.core.batch import Batch, Example
-from minilora.core.loss import token_losses
-from minilora.errors import InputError
-from minilora.loading.loaded import Loaded
-from minilora.system.disk import Json
+from ..core.batch import Batch, Example
+from ..core.loss import token_losses
+from ..errors import InputError
+from ..models.decoder import Decoder
 
 # A step's record has these keys already, so an objective's own figures cannot take them.
 TAKEN = ("step", "loss", "lr", "grad_norm", "tokens", "trained_tokens", "seconds", "skipped")
 
 
+Row = dict[str, Any]  # one row of a data file, by its columns
+
+
+class HasModel(Protocol):
+    """All that the trainer's own objectives use of what `start` is given."""
+
+    model: Decoder
+
+
 class Objective:
     """To train on something else, subclass this and override what differs."""
 
-    def rows(self, row: Json) -> list[Json]:
+    def rows(self, row: Row) -> list[Row]:
         """The rows to make examples of. Those of one call stay together, in this order."""
         return [row]
 
@@ -26,7 +34,7 @@ class Objective:
         """Why the examples of one row are not to be trained, if that is so. It is reported."""
         return None
 
-    def start(self, loaded: Loaded) -> None:
+    def start(self, loaded: HasModel) -> None:
         """It is called once, with the model as the run began, before any loss is asked for."""
 
     def count(self, examples: list[Example]) -> float:

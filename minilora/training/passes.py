@@ -3,10 +3,10 @@
 A pass is measured in slots, so a prefix that its rows share counts once.
 """
 
+from bisect import bisect
 from collections.abc import Sequence
 
-from minilora.core.batch import common_length, input_ids
-from minilora.data.examples import Group
+from ..core.batch import Group, common_length, input_ids
 
 # The largest pass worth making. Beyond it, a pass takes more memory and is hardly faster.
 BEST_PASS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
@@ -33,33 +33,27 @@ def slots_in(one_pass: Sequence[Group]) -> int:
 
 
 def split_into_passes(groups: Sequence[Group], most_slots: int) -> list[list[Group]]:
-    """It cuts where least is shared. A group of more than `most_slots` goes alone."""
+    """As few passes as can be, of like size. A group of more than `most_slots` goes alone."""
     groups = sorted(groups)  # Sorting by token ids brings together those that share a prefix.
     alone = [added_slots(group, []) for group in groups]
     added = list(map(added_slots, groups, [[], *groups]))
 
-    # best[end] is the lowest cost of groups[:end], and where its last pass starts.
-    best = [(0.0, 0)]
-    for end in range(1, len(groups) + 1):
-        choices: list[tuple[float, int]] = []
-        after_first = 0
-        for start in reversed(range(end)):
-            slots = alone[start] + after_first
-            if slots > most_slots and choices:
-                break
-            # Each pass costs a little itself, and the square favours passes of like size.
-            cost = slots + 0.1 * (most_slots + slots**2 / most_slots)
-            choices.append((best[start][0] + cost, start))
-            after_first += added[start]
-        best.append(min(choices))
+    def filled_to(limit: int) -> list[list[Group]]:
+        passes: list[list[Group]] = []
+        slots = 0
+        for index, group in enumerate(groups):
+            slots += added[index]
+            if slots > limit or not passes:
+                passes.append([])
+                slots = alone[index]
+            passes[-1].append(group)
+        return passes
 
-    passes = []
-    end = len(groups)
-    while end:
-        _, start = best[end]
-        passes.append(groups[start:end])
-        end = start
-    return passes[::-1]
+    # The largest pass sets the peak memory, so we take the lowest limit that needs no more passes.
+    fewest = len(filled_to(most_slots))
+    return filled_to(
+        bisect(range(most_slots), False, key=lambda limit: len(filled_to(limit)) <= fewest)
+    )
 
 
 def largest_useful_pass(steps: list[list[Group]], usual: int) -> int:

@@ -2,10 +2,12 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
-RULE_ALPHA = 32
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,11 @@ class Hyperparameters:
     steps: int
     batch_size: int
     lr: float  # the peak rate
-    warmup: float  # a number of steps, or below 1 a share of them
-    decay: str  # cosine, linear or constant
-    clip: float  # the largest gradient norm; 0 turns clipping off
-    seed: int
-    shuffle: bool
+    warmup: float = 0  # a number of steps, or below 1 a share of them
+    decay: str = "constant"  # or cosine, or linear
+    clip: float = 1  # the largest gradient norm; 0 turns clipping off
+    seed: int = 0
+    shuffle: bool = False
 
 
 def learning_rate(hyper: Hyperparameters, peak: float, step: int) -> float:
@@ -36,27 +38,18 @@ def learning_rate(hyper: Hyperparameters, peak: float, step: int) -> float:
     return peak
 
 
-def rate_for_width(hidden: int) -> float:
-    """A peak rate for LoRA at RULE_ALPHA, as Thinking Machines' tinker-cookbook fits it to Llama.
-
-    Adam moves every weight by about the rate, and an output sums more of them in a wider model.
-    Measured optima stop falling at about 3B parameters, hence the floor.
-    """
-    return max(5e-4 * (2000 / hidden) ** 0.781, 4e-4)
-
-
 def round_up(value: float) -> int:
     """In floating point 0.07 * 100 is a hair above 7, and that must not become 8."""
     return math.ceil(round(value, 9))
 
 
-def step_indices(hyper: Hyperparameters, count: int, step: int) -> list[int]:
-    """Which of `count` examples a step takes. The last step of an epoch may be short."""
-    steps_per_epoch = math.ceil(count / hyper.batch_size)
+def step_groups(data: Sequence[T], hyper: Hyperparameters, step: int) -> list[T]:
+    """The examples that a step takes. The last step of an epoch may be short."""
+    steps_per_epoch = math.ceil(len(data) / hyper.batch_size)
     epoch, step_in_epoch = divmod(step - 1, steps_per_epoch)
-    order = epoch_order(count, hyper.seed, hyper.shuffle, epoch)
+    order = epoch_order(len(data), hyper.seed, hyper.shuffle, epoch)
     start = step_in_epoch * hyper.batch_size
-    return order[start : start + hyper.batch_size]
+    return [data[index] for index in order[start : start + hyper.batch_size]]
 
 
 @lru_cache(maxsize=1)

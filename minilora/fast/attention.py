@@ -1,0 +1,166 @@
+"""Attention a tile at a time, by torch's kernels or by our own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minilora.core.attention import AttentionPattern, Rows
+from minilora.fast.tiles import KernelCall, cut_tiles, gather, mostly_shared
+
+FEW_KEYS = 256  # A tile with no more keys has small weights, which are worth keeping for backward.
+LONGEST_IN_FP32 = 1024  # Past this, a tile's scores outgrow the cache, and torch's kernel wins.
+
+
+class TiledPattern(AttentionPattern):
+    """The pattern of a model that asks for our own kernel. Its `kernel` takes what ours cannot."""
+
+
+def suits_own_kernel(pattern: AttentionPattern, dtype: torch.dtype, longest: int) -> bool:
+    if not isinstance(pattern, TiledPattern) or pattern.needs_mask(longest):
+        return False
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and longest <= LONGEST_IN_FP32)
+
+
+class TiledRows(Rows):
+    """The same as Rows, with tiles wherever they are faster than whole rows."""
+
+    def __init__(self, paths: list[list[int]], device: torch.device | str, slots: int = 0) -> None:
+        super().__init__(paths, device, slots)
+        self.mostly_shared = mostly_shared(paths)
+        self.calls: dict[
+            tuple, list[KernelCall]
+        ] = {}  # Layers with the same pattern share their tiles.
+
+    def attend(
+        self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        if self.mostly_shared or self.takes_own_kernel(pattern, q):
+            return self.attend_in_tiles(pattern, q, k, v)
+        return super().attend(pattern, layer, q, k, v)
+
+    def takes_own_kernel(self, pattern: AttentionPattern, q: Tensor) -> bool:
+        return q.is_cpu and suits_own_kernel(pattern, q.dtype, self.longest)
+
+    def attend_in_tiles(self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """If q is shorter than k, only the last slots ask."""
+        own_kernel = self.takes_own_kernel(pattern, q)
+        entry = (pattern, q.dtype, len(q))
+        if entry not in self.calls:
+            self.calls[entry] = plan_calls(self, pattern, own_kernel, len(k) - len(q), q.dtype)
+        if own_kernel:
+            return TiledAttention.apply(q, k, v, self.calls[entry]).flatten(1)
+        outputs = []
+        for queries, keys, mask in self.calls[entry]:
+            tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
+            tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
+            tile_v = gather(v.transpose(0, 1), keys)[None]
+            out = self.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
+            outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
+        out = torch.cat(outputs)
+        return out if len(out) == len(q) else F.pad(out, (0, 0, 0, len(q) - len(out)))  # on a Mac
+
+
+def plan_calls(
+    rows: Rows, pattern: AttentionPattern, own_kernel: bool, start: int, dtype: torch.dtype
+) -> list[KernelCall]:
+    calls = []
+    for tile in cut_tiles(rows.paths, own_kernel, start):
+        keys = tile.key_ranges()
+        mask = None
+        if own_kernel:
+            mask = torch.where(tile.unseen(), -torch.inf, 0)  # [queries, last keys]
+        elif not tile.is_whole_row:
+            positions = rows.positions[None]  # [1, slots]
+            key_positions = gather(positions, keys)[0]
+            mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
+            # A Mac could read the copy's source after it has been freed, unless we wait.
+            unseen = tile.unseen().to(mask.device, non_blocking=mask.is_cuda)
+            mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
+        calls.append(KernelCall(slice(tile.start - start, tile.end - start), keys, mask))
+    return calls
+
+
+class TiledAttention(torch.autograd.Function):
+    """Our own kernel, on q [slots, heads, d], and k and v [slots, kv_heads, d].
+
+    It is the idea of flash attention (Dao et al., 2022) in plain matmuls: only one tile's scores
+    exist at a time, and backward computes them again. On a CPU that is faster than
+    torch's kernel, except on long rows in fp32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[KernelCall]) -> Tensor:
+        kv_heads = k.shape[1]
+        result = q.new_empty(q.shape)
+        out = by_kv_head(result, kv_heads)
+        q = by_kv_head(q, kv_heads)
+        k = k.transpose(0, 1)  # [kv_heads, slots, d]
+        v = v.transpose(0, 1)
+        kept = []
+        for call in calls:
+            tile = q[:, :, call.queries]  # [kv_heads, group, queries, d]
+            weights = tile_weights(stacked(tile), unbroken(k, call), call)
+            out[:, :, call.queries] = (weights @ unbroken(v, call)).view_as(tile)
+            kept.append(weights if weights.shape[-1] <= FEW_KEYS else None)
+        ctx.save_for_backward(q, k, v, *kept)
+        ctx.calls = calls
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *kept = ctx.saved_tensors
+        kv_heads, _, head_dim = k.shape
+        result = grad.new_empty(grad.shape)
+        grad_q = by_kv_head(result, kv_heads)
+        grad = by_kv_head(grad, kv_heads)
+        # Many tiles add to these two, so they are summed in fp32.
+        grad_k = torch.zeros_like(k, dtype=torch.float32)
+        grad_v = torch.zeros_like(v, dtype=torch.float32)
+        for call, weights in zip(ctx.calls, kept, strict=True):
+            tile = q[:, :, call.queries]
+            queries = stacked(tile)
+            keys = unbroken(k, call)
+            if weights is None:
+                weights = tile_weights(queries, keys, call)
+            grad_out = stacked(grad[:, :, call.queries])
+            grad_weights = grad_out @ unbroken(v, call).mT
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_q[:, :, call.queries] = (grad_scores @ keys).view_as(tile)
+            add_to_keys(grad_k, call.keys, grad_scores.mT @ queries)
+            add_to_keys(grad_v, call.keys, weights.mT @ grad_out)
+        result *= head_dim**-0.5
+        grad_k *= head_dim**-0.5
+        return result, grad_k.transpose(0, 1).to(k.dtype), grad_v.transpose(0, 1).to(v.dtype), None
+
+
+def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
+    """The `group` query heads that share a KV head are stacked, so that no key is repeated."""
+    return x.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)  # [kv_heads, group, slots, d]
+
+
+def stacked(tile: Tensor) -> Tensor:
+    return tile.contiguous().flatten(1, 2)  # [kv_heads, group * queries, d]
+
+
+def unbroken(x: Tensor, call: KernelCall) -> Tensor:
+    """A product copies an operand that has gaps, and that is slowest when it is transposed."""
+    return gather(x, call.keys).contiguous()  # [kv_heads, keys, d]
+
+
+def tile_weights(queries: Tensor, keys: Tensor, call: KernelCall) -> Tensor:
+    assert call.mask is not None
+    count, masked_keys = call.mask.shape
+    # Scores are fp32. In Qwen 2 they run into the thousands, where bf16 has steps of 8 and more.
+    scaled = keys.float() * keys.shape[-1] ** -0.5
+    scores = queries.float() @ scaled.mT  # [kv_heads, group * queries, keys]
+    scores.unflatten(1, (-1, count))[..., -masked_keys:].add_(call.mask)
+    return scores.softmax(dim=-1).to(keys.dtype)
+
+
+def add_to_keys(total: Tensor, keys: list[slice], values: Tensor) -> None:
+    """The reverse of gather()."""
+    sizes = [some.stop - some.start for some in keys]
+    for some, piece in zip(keys, values.split(sizes, dim=1), strict=True):
+        total[:, some].add_(piece)

@@ -1,0 +1,338 @@
+"""All that an adapter can hold beyond plain LoRA: whole modules, tokens' rows, and custom layers.
+
+In reading, each tensor must find its place in the model, and none be left. In writing, the model
+itself says what trains, so none of it can be forgotten.
+"""
+
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+MERGE_IT = "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
+
+Tensors = dict[str, Tensor]  # Each is taken out as it finds its place.
+
+
+def load_adapter(
+    model: Decoder,
+    folder: Path,
+    *,
+    layer: type[LoRALinear] | None,
+    training: bool,
+    dropout: float,
+    tokenizer_size: int | None,
+    start_subtracted: bool,
+) -> None:
+    """Put an adapter into a skeleton. `tokenizer_size` is None for the base's own tokenizer."""
+    config = read_adapter_config(folder)
+    layer, complete = choose_layer(folder, config, layer, training)
+    known = KNOWN | VARIANTS | set(stated_settings(layer) or ())
+    unknown = [key for key in config if config[key] and key not in known]
+    if unknown:
+        note(f"{folder}: the settings {', '.join(unknown)} are unknown here, and are not used.")
+    weights, keys = open_weights(folder)
+    tensors = {name.replace(".token_adapter.w", ".w"): weights[key] for name, key in keys.items()}
+    try:
+        for name, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise InputError(f"{name} holds NaN or infinity")
+        replace_modules(model, config, tensors, tokenizer_size)
+        for path, (rank, alpha) in layer_sizes(model, config).items():
+            saved = pop_layer(tensors, path)
+            is_pefts = config["peft_type"] != OWN_TYPE
+            if is_pefts and start_subtracted:
+                split_off_start(saved)
+                rank, alpha = rank // 2, alpha / 2
+            finish = partial(restore, path, saved, alpha if is_pefts else None, complete)
+            stand_in = adapt(model.get_submodule(path), layer, rank, alpha, dropout, finish)
+            if type(stand_in) is layer:  # So a misfit is refused before the base is downloaded.
+                check_fit(path, saved, stand_in, complete)
+            model.set_submodule(path, stand_in)
+        attach_tokens(model, config, tensors)
+        if tensors:
+            raise InputError(f"it has {len(tensors)} unexpected tensors, such as {min(tensors)}")
+    except InputError as error:
+        raise InputError(
+            f"The adapter in {folder} does not fit this model: {error}. Give the --model, "
+            "--tokenizer and layer that it was trained with."
+        ) from None
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise InputError(
+            f"{folder / 'adapter_config.json'} has a bad value: {error}. Fix or restore the file."
+        ) from None
+
+
+def open_weights(folder: Path) -> tuple[Weights, dict[str, str]]:
+    """The adapter's file, and the stored key of each tensor by its name in the model."""
+    files = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
+    weights = Weights([file for file in files if file.is_file()][:1])
+    if not weights.where:
+        raise InputError(f"{folder} has no adapter_model.safetensors. Copy the whole adapter.")
+    keys: dict[str, str] = {}
+    for key in weights.where:
+        if "lora_embedding" in key:
+            raise InputError(f"{folder}: LoRA on the embedding is not supported. Merge it with PEFT.")
+        name = key.removeprefix(PREFIX).replace(".base_layer", "")
+        # After a resize, PEFT stores a table in modules_to_save three times: under its own name,
+        # again as `modules_to_save`, and as it was before training as `original_module`.
+        if ".modules_to_save." in name:
+            keys.setdefault(name.replace(".modules_to_save.", "."), key)
+        elif ".original_module." not in name:
+            keys[name] = key
+    return weights, keys
+
+
+
+
+def pop_tensor(tensors: Tensors, name: str, *shape: int) -> Tensor:
+    if name not in tensors:
+        raise InputError(f"it is missing {name}")
+    tensor = tensors.pop(name)
+    if tensor.shape != shape:
+        raise InputError(f"{name} is {list(tensor.shape)}, and the model needs {list(shape)}")
+    return tensor
+
+
+def pop_layer(tensors: Tensors, path: str) -> Tensors:
+    """All that is left under `path`, by the names that it has inside our layer."""
+    found = {}
+    for name in [name for name in tensors if name.startswith(f"{path}.")]:
+        inside = name.removeprefix(f"{path}.")
+        found[re.sub(r"^(lora_[AB])\.weight$", r"\1", inside)] = tensors.pop(name)
+    return found
+
+
+def replace_modules(
+    model: Decoder, config: Json, tensors: Tensors, tokenizer_size: int | None
+) -> None:
+    """modules_to_save, and the frozen embedding and head that PEFT adds after a resize."""
+    table_paths = [path for path in (model.EMBEDDING, "lm_head") if f"{path}.weight" in tensors]
+    tables = [tensors[f"{path}.weight"] for path in table_paths]
+    vocab = len(tables[0]) if tables else model.vocab
+    if vocab < (tokenizer_size or 0):
+        raise InputError(
+            f"its whole {table_paths[0]} has no place for {tokenizer_size:,} tokens. To add any, "
+            "merge it, and give the result as --model"
+        )
+    if vocab != model.vocab:
+        if tokenizer_size is None:
+            raise InputError(f"its vocabulary has {vocab} rows, and the model's {model.vocab}")
+        resize(model, vocab)
+    stays_tied = config.get("ensure_weight_tying") and len(tables) == 2 and torch.equal(*tables)
+    if model.tied and not stays_tied and any(saved_whole(config, path) for path in table_paths):
+        model.untie()  # PEFT trained a copy of one of them, or of each.
+
+    for name, param in model.named_parameters(remove_duplicate=False):
+        path = name.rpartition(".")[0]
+        if saved_whole(config, path) or path in table_paths:
+            trains = saved_whole(config, path) or param.requires_grad
+            value = pop_tensor(tensors, name, *param.shape)
+            torch.utils.swap_tensors(param, nn.Parameter(value, trains))
+            # The base lacks these weights, so they are saved again even if they do not train.
+            model.get_submodule(path).from_adapter = True  # type: ignore[assignment]
+
+
+def layer_sizes(model: Decoder, config: Json) -> dict[str, tuple[int, float]]:
+    """The rank and the alpha of each adapted linear."""
+    paths = selected_paths(model, config)
+    if not paths:
+        raise InputError(f"its targets {config.get('target_modules')} match no linear")
+
+    def for_each_path(name: str, exceptions: str) -> list[Any]:
+        table = config.get(exceptions, {})
+        matched = first_matches(exceptions, table, paths, form=r"(.*\.)?({})")
+        return [table[matched[path]] if path in matched else config[name] for path in paths]
+
+    sizes = {}
+    ranks = for_each_path("r", "rank_pattern")
+    alphas = for_each_path("lora_alpha", "alpha_pattern")
+    for path, rank, alpha in zip(paths, ranks, alphas, strict=True):
+        rank = checked("r", rank, int)
+        checked("lora_alpha", abs(alpha), float)
+        # rsLoRA's scale is alpha / sqrt(rank), and ours is alpha / rank.
+        sizes[path] = (rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)
+    return sizes
+
+
+def check_fit(path: str, saved: Tensors, lora: LoRALinear, complete: bool) -> None:
+    """Unless the adapter is `complete`, it is plain LoRA, and the layer's extras start afresh."""
+    found = {name: list(saved[name].shape) for name in saved.keys() - {"start_A", "start_B"}}
+    needed = {name: list(tensor.shape) for name, tensor in own_state(lora).items()}
+    for name in sorted({*found, *(needed if complete else ("lora_A", "lora_B"))}):
+        if found.get(name) != needed.get(name):
+            raise InputError(
+                f"the adapter's {path}.{name} is {found.get(name, 'missing')}, and for "
+                f"{type(lora).__name__} it must be {needed.get(name, 'absent')}"
+            )
+
+
+def restore(
+    path: str,
+    saved: Tensors,
+    pefts_alpha: float | None,
+    complete: bool,
+    lora: LoRALinear,
+    unquantised: Tensor | None,
+) -> None:
+    """Give a layer its saved tensors, once its base has its weight."""
+    check_fit(path, saved, lora, complete)
+    original = original_weight(lora, unquantised) if "start_A" in saved else None
+    if pefts_alpha is None:
+        prepare_base(lora, unquantised)
+    else:  # In PEFT's form the alpha is final, and the adapter fits the weight as that is stored.
+        lora.alpha = pefts_alpha
+    if original is not None:
+        subtract_start(lora, original, saved["start_A"].to(original), saved["start_B"].to(original))
+    lora.load_state_dict(saved, strict=False)
+
+
+
+
+def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
+    indices = config.get("trainable_token_indices") or {}
+    if not isinstance(indices, dict):
+        indices = {model.EMBEDDING: indices}
+    for name, ids in indices.items():
+        check_names([model.EMBEDDING, "lm_head"], [name], "trainable_token_indices")
+        path = "lm_head" if name == "lm_head" else model.EMBEDDING
+        if min(ids) < 0 or len(set(ids)) < len(ids):
+            raise ValueError("trainable_token_indices must be different ids, and none below 0")
+        if max(ids) >= model.vocab:
+            raise InputError(f"its vocabulary has {max(ids) + 1} rows, the model's {model.vocab}")
+        if path == "lm_head" and model.tied and path + TOKEN_ROWS not in tensors:
+            continue
+        table = model.get_submodule(path)
+        rows = pop_tensor(tensors, path + TOKEN_ROWS, len(ids), unwrapped(table).weight.shape[1])
+        sorted_rows = nn.Parameter(rows[torch.tensor(ids).argsort()])
+        model.set_submodule(path, TrainedTokens(table, sorted(ids), sorted_rows))
+
+    embedding = model.embedding
+    has_lora = "lm_head" in selected_paths(model, config)
+    head_is_plain = not has_lora and not isinstance(model.lm_head, TrainedTokens)
+    if model.tied and isinstance(embedding, TrainedTokens) and head_is_plain:
+        model.lm_head = TrainedTokens(model.lm_head, embedding.token_ids, embedding.rows)
+
+
+def adapter_fingerprints(folder: Path, embedding: str) -> dict[str, str]:
+    """One of the `whole` adapter, and one of what stays `fixed`: its settings and frozen tables.
+
+    Where the base lies is part of neither.
+    """
+    config = read_adapter_config(folder)
+    weights, keys = open_weights(folder)
+    settings = {key: config[key] for key in config.keys() - {"base_model_name_or_path", "revision"}}
+    text = json.dumps(settings, sort_keys=True)
+    frozen = tuple(f"{path}." for path in (embedding, "lm_head") if not saved_whole(config, path))
+    fixed = {}
+    for name, key in keys.items():
+        if name.startswith(frozen) and ".lora_" not in name and TOKEN_ROWS not in name:
+            fixed[name] = key
+
+    def fingerprint(chosen: dict[str, str]) -> str:
+        return hashlib.sha256((text + weights.fingerprint(chosen)).encode()).hexdigest()
+
+    return {"whole": fingerprint(keys), "fixed": fingerprint(fixed)}
+
+
+def write_adapter(folder: Path, model: Decoder, base: str, revision: str | None) -> None:
+    layers = lora_layers(model).values()
+    classes = set(map(type, layers))
+    if len(classes) != 1:
+        raise RunFailed(
+            "An adapter holds one class of layer, and this model has none or several. Call "
+            "add_lora first, or merge it."
+        )
+    (layer_class,) = classes
+    tensors, settings = other_weights(model)
+    settings |= {"base_model_name_or_path": base, "revision": revision}
+    if needs_its_class(layers):
+        settings |= {"peft_type": OWN_TYPE, "layer": layer_class.__name__}
+        save_adapter(model, folder, settings, tensors, own_form)
+    else:
+        form = joined_form if joins_start(layers) else peft_form
+        save_adapter(model, folder, settings | layer_class.peft_settings, tensors, form)
+
+
+
+
+def needs_its_class(layers: Collection[LoRALinear]) -> bool:
+    """Whether these layers are saved in their own form, because PEFT would misread them."""
+    unstated = any(stated_settings(type(layer)) is None for layer in layers)
+    return unstated or any(hasattr(layer, "base_altered") for layer in layers)
+
+
+
+
+def joins_start(layers: Collection[LoRALinear]) -> bool:
+    return not needs_its_class(layers) and any(hasattr(layer, "start_A") for layer in layers)
+
+
+def own_form(layer: Any) -> StoredLayer:
+    tensors = own_state(layer)
+    if hasattr(layer, "start_A"):
+        tensors |= {"start_A": layer.start_A, "start_B": layer.start_B}
+    rank, alpha = getattr(layer, "built_with", (layer.rank, layer.alpha))
+    return rank, alpha, tensors
+
+
+def joined_form(layer: LoRALinear) -> StoredLayer:
+    """An A and a B of twice the rank, which are right for the original W.
+
+    The layer computes (W - s B₀ A₀) + s B A, and that is W + s [B, -B₀] [A; A₀].
+    """
+    rank, alpha, tensors = peft_form(layer)
+    a = layer.lora_A
+    b = layer.lora_B
+    tensors["lora_A.weight"] = torch.cat([a, getattr(layer, "start_A", 0 * a)], dim=0)
+    tensors["lora_B.weight"] = torch.cat([b, -getattr(layer, "start_B", 0 * b)], dim=1)
+    return 2 * rank, 2 * alpha, tensors  # alpha / rank must stay the same.
+
+
+def split_off_start(saved: Tensors) -> None:
+    """This undoes joined_form(), so that the weight that is quantised is the trained one's."""
+    saved["lora_A"], saved["start_A"] = saved["lora_A"].chunk(2, dim=0)
+    saved["lora_B"], minus_start_b = saved["lora_B"].chunk(2, dim=1)
+    saved["start_B"] = -minus_start_b
+
+
+def other_weights(model: Decoder) -> tuple[Tensors, Json]:
+    """All but the LoRA layers' own tensors, and the settings that tell PEFT of them."""
+    tensors: Tensors = {}
+    whole = set()
+    token_ids = {}
+    for path, module in outer_modules(model):
+        inner = unwrapped(module)
+        is_brought = hasattr(inner, "from_adapter")
+        if isinstance(module, TrainedTokens):
+            if is_brought:
+                tensors[f"{path}.token_adapter.base_layer.weight"] = inner.weight
+            # PEFT ties the head's rows to the embedding's by itself.
+            if not any(module.rows is tensor for tensor in tensors.values()):
+                tensors[path + TOKEN_ROWS] = module.rows
+                token_ids[path] = module.token_ids
+        elif isinstance(module, LoRALinear):
+            if is_brought:
+                tensors[f"{path}.base_layer.weight"] = inner.weight
+        elif not path.endswith(".base"):
+            for name, param in module.named_parameters(path, recurse=False):
+                if param.requires_grad or is_brought:
+                    tensors[name] = param
+                if param.requires_grad:
+                    whole.add(path)
+    settings = {
+        "modules_to_save": sorted(whole),
+        "ensure_weight_tying": model.tied and "lm_head" in whole,
+        "trainable_token_indices": token_ids,
+    }
+    # These are written only when used, since an older PEFT warns of keys that it does not know.
+    return tensors, {key: value for key, value in settings.items() if value}
+
+
+def needs_merging(model: Decoder) -> bool:
+    """Whether a server would refuse this model's adapter, or quietly get it wrong.
+
+    A GGUF file holds an A and a B for each linear, one alpha for all, and no head if that is tied.
+    """
+    layers = lora_layers(model)
+    kinds = {(layer.alpha, bool(variant_settings(layer.peft_settings))) for layer in layers.values()}
+    is_plain = len(kinds) == 1 and not kinds.pop()[1] and not needs_its_class(layers.values())
+    # The copy of an adapted head that PEFT stores does no harm.
+    others = other_weights(model)[0].keys() - {"lm_head.base_layer.weight"}
+    return bool(layers and (others or not is_plain or (model.tied and "lm_head" in layers)))

@@ -1,0 +1,159 @@
+"""A plain Hugging Face model folder, with every update folded into its weights."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from minilora.core.lora import LoRALinear
+from minilora.data.built_in import LITERAL, NO_CHAT_FORMAT
+from minilora.data.chat import Format
+from minilora.data.portable import portable_settings, portable_template
+from minilora.errors import InputError, RunFailed
+from minilora.formats.run_folder.names import TEMPLATE
+from minilora.models.decoder import Decoder, evaluating, unwrapped
+from minilora.system.disk import Json, replacing, write_json, write_text
+from minilora.system.precision import NAMES
+
+OUTDATED = ("quantization_config", "auto_map", "_name_or_path", "_from_model_config")
+SHARD_BYTES = 2**30
+BITS_LOST = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 13}  # of fp32's significand
+
+
+
+
+
+
+@torch.no_grad()
+def write_model(
+    folder: Path, model: Decoder, layers: Iterable[nn.Module], dtype: torch.dtype, base: Path, form: Format
+) -> None:
+    """`layers` are the model's own, which may be loaded one at a time, as they are asked for.
+
+    The two configs are those in the `base`'s folder, brought up to date.
+    """
+    write_shards(folder, all_weights(model, layers), dtype)
+    dtype_name = str(dtype).removeprefix("torch.")
+    changes = {
+        "config.json": {
+            "dtype": dtype_name,
+            "torch_dtype": dtype_name,
+            "vocab_size": model.vocab,
+            "tie_word_embeddings": stays_tied(model),
+        },
+        "generation_config.json": {},
+    }
+    for name, changed in changes.items():
+        config = rename_old_falcon_keys(optional_json(base / name)) | changed
+        config["eos_token_id"] = form.stops if len(form.stops) > 1 else form.stops[0]
+        write_json(folder / name, {key: config[key] for key in config if key not in OUTDATED})
+
+    template = portable_template(form)
+    tokenizer = form.tokenizer
+    original = tokenizer.original_template or tokenizer.chat_template
+    has_no_format = template.endswith((NO_CHAT_FORMAT, LITERAL)) and original != template
+    tokenizer.save(folder, template, original if has_no_format else None, portable_settings(form))
+    write_text(folder / TEMPLATE, template)
+
+
+def stays_tied(model: Decoder) -> bool:
+    return model.tied and not isinstance(model.lm_head, LoRALinear)
+
+
+def all_weights(model: Decoder, layers: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    for index, layer in enumerate(layers):
+        yield from folded(layer, f"{model.LAYERS}.{index}", model.LAYERS)
+    for name, tensor in folded(model, "", model.LAYERS):
+        if name != "lm_head.weight" or not stays_tied(model):
+            yield name, tensor
+
+
+def folded(module: Any, path: str, skipped: str) -> Iterator[tuple[str, Tensor]]:
+    """A module's weights as a checkpoint has them: dequantised, and with their updates added."""
+    if hasattr(type(module), "dense"):  # We ask the class, as Falcon has a submodule of that name.
+        weight = module.dense()
+        bias = getattr(unwrapped(module), "bias", None)
+        if isinstance(module, LoRALinear) and type(module) is not LoRALinear:
+            bias = checked_bias(module, path, weight)
+        yield f"{path}.weight", weight
+        if bias is not None:
+            yield f"{path}.bias", bias
+        return
+    yield from module.named_parameters(path, recurse=False)
+    for name, child in module.named_children():
+        child_path = f"{path}.{name}".removeprefix(".")
+        if child_path != skipped:
+            yield from folded(child, child_path, skipped)
+
+
+def checked_bias(layer: LoRALinear, path: str, weight: Tensor) -> Tensor | None:
+    """A custom layer's bias is its output for zero. With `weight`, it must give the whole layer."""
+    x = torch.randn(8, layer.in_features, generator=torch.Generator().manual_seed(0))
+    x = x.to(weight.device)
+    with evaluating(layer):
+        expected = layer(x)
+        bias = None if layer.base.bias is None else layer(torch.zeros_like(x))[0]
+    error = F.linear(x, weight.float(), bias) - expected
+    if error.norm() > 1e-3 * expected.norm():
+        raise InputError(
+            f"{type(layer).__name__}.dense() does not give what its forward() computes at {path}, "
+            "so the merged model would be wrong. Override dense() to return the layer's matrix. "
+            "A layer that is not linear cannot be merged."
+        )
+    return bias
+
+
+def rounded(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Stochastic rounding: up or down, with the odds that keep the mean.
+
+    Most updates are below half a step of bf16, so to nearest they would round back to the base's
+    own value. We add random bits where `dtype` has none, and then cut those places off.
+    """
+    result = torch.empty(tensor.shape, dtype=dtype)
+    step = 2 ** BITS_LOST[dtype]
+    for target, values in zip(result.split(1024), tensor.split(1024), strict=True):
+        # Noise could carry a NaN's bits over into a number. An infinity stays, and is refused.
+        values = values.to("cpu", torch.float32).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        noise = torch.randint(step, values.shape, dtype=torch.int32, generator=generator)
+        target.copy_(((values.view(torch.int32) + noise) & -step).view(torch.float32))
+    return result
+
+
+def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    """Only one shard is in memory at a time."""
+    written: list[list[str]] = []  # the names of the tensors in each shard
+    shard: dict[str, Tensor] = {}
+    total_bytes = 0
+    generator = torch.Generator().manual_seed(0)  # So a merge repeats bit for bit.
+
+    def flush() -> None:
+        # A shard's real name holds the number of shards, which is known only at the end.
+        with replacing(folder / f"{len(written)}.part") as aside:
+            save_file(shard, aside, metadata={"format": "pt"})
+        written.append(list(shard))
+        shard.clear()
+
+    for name, tensor in weights:
+        shard_bytes = sum(other.nbytes for other in shard.values())
+        if shard and shard_bytes + tensor.numel() * dtype.itemsize > SHARD_BYTES:
+            flush()
+        shard[name] = rounded(tensor, dtype, generator)
+        total_bytes += shard[name].nbytes
+        if not torch.stack(shard[name].aminmax()).isfinite().all():
+            raise RunFailed(f"{name} is not finite in {DTYPE_NAMES[dtype]}. Try --dtype fp32 or bf16.")
+    flush()
+
+    if len(written) == 1:
+        (folder / "0.part").replace(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(written):
+        file = f"model-{index + 1:05}-of-{len(written):05}.safetensors"
+        (folder / f"{index}.part").replace(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    contents = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    write_json(folder / "model.safetensors.index.json", contents)

@@ -1,1 +1,0 @@
-"""Adapters in PEFT's format. What changes the maths is either honoured or refused."""

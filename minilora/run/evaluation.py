@@ -1,0 +1,136 @@
+"""Losses and scores over a set of examples. They do not depend on how the set is batched."""
+
+T = TypeVar("T")
+GROUPS_AT_ONCE = 256  # These are sorted into passes together, so that many share their prefixes.
+LONGEST_COUNTED = 2**18  # characters of a reference
+
+def progress_bar(items: Iterable[T], text: str, total: int, world: World = ALONE) -> Iterable[T]:
+    """It appears only if the wait is long, and with no terminal it is seldom redrawn."""
+    interval = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
+    return tqdm(items, text, total, leave=False, mininterval=interval, delay=3, disable=not world.first)
+
+
+def some_at_a_time(examples: Sequence[Group], world: World = ALONE) -> Iterator[list[Group]]:
+    starts = range(0, len(examples), GROUPS_AT_ONCE)
+    for start in progress_bar(starts, "evaluating", len(starts), world):
+        yield [examples[index] for index in range(len(examples))[start : start + GROUPS_AT_ONCE]]
+
+
+@torch.no_grad()
+def evaluate_means(
+    model: Decoder, objective: Objective, examples: Sequence[Group], micro_tokens: int, world: World = ALONE
+) -> dict[str, float]:
+    """The mean "loss", and any further figures of the objective."""
+    sums: dict[str, Any] = defaultdict(float)
+    count = 0.0
+    with evaluating(model):
+        for groups in some_at_a_time(examples, world):
+            count += objective.count([example for group in groups for example in group])
+            for pass_examples, weight in world.passes(groups, micro_tokens):
+                batch = make_batch(pass_examples, model.device)
+                for name, value in pass_sums(objective, model, batch).items():
+                    sums[name] += value.cpu().double() * weight
+    return {name: total / count for name, total in world.sum_figures(sums).items()}
+
+
+@torch.no_grad()
+def example_sums(model: Decoder, examples: Sequence[Group], micro_tokens: int) -> Tensor:
+    """[examples, 3]: each one's summed loss, how many targets were the likeliest, and its targets."""
+
+    def of_each_token(logits: Tensor, targets: Tensor) -> Tensor:
+        losses = plain_losses(logits, targets)
+        hits = logits.argmax(dim=-1) == targets
+        return torch.stack([losses, hits, torch.ones_like(losses)], dim=1)  # [chunk, 3]
+
+    sums = []
+    with evaluating(model):
+        for groups in some_at_a_time(examples):
+            found = {}  # Passes take the examples in another order, so each is known by its identity.
+            for pass_examples, _ in ALONE.passes(groups, micro_tokens):
+                batch = make_batch(pass_examples, model.device)
+                values = map_logits(of_each_token, [model], batch).cpu().double()  # [targets, 3]
+                for example, own in zip(pass_examples, values.split(batch.counts), strict=True):
+                    found[id(example)] = own.sum(dim=0).tolist()
+            sums += [found[id(example)] for group in groups for example in group]
+    return torch.tensor(sums, dtype=torch.float64)
+
+
+class Scoring(NamedTuple):
+    """The model answers these questions, greedily, and the metrics score its answers."""
+
+    questions: list[Question]
+    metrics: dict[str, Metric]
+    max_new_tokens: int
+
+
+def plan_scoring(examples: Examples, description: Description) -> Scoring | None:
+    """It refuses or warns now, before any weights are read, if these rows cannot be scored."""
+    config = description.config
+    metrics = choose_metrics([*description.plugins.metric, *(config.metric or ())])
+    if not metrics:
+        return None
+    if not examples:
+        raise InputError(
+            "A metric scores held-out rows, and this run has none. Give --eval-data or an "
+            "--eval-fraction above 0, or drop the metric."
+        )
+    # The first of a group stands for it. For DPO, that is the chosen answer.
+    questions = [first for first, *_ in questions_of(examples, description)]
+    for question in questions:
+        if not question.prompt_ids:
+            raise InputError(
+                f"{question.place}: a metric needs a prompt to answer, and this row has none. Name "
+                "its columns in --prompt-template and --response-template, say where its answer "
+                "starts with --answer-after, or drop the metric."
+            )
+    if "number" in metrics:
+        without = [one.place for one in questions if last_number(one.reference) is None]
+        if without:
+            note(
+                f"Warning: {len(without):,} references have no number, so --metric number counts "
+                f"them as wrong. The first is in {without[0]}."
+            )
+
+    longest = max(len(description.tokenizer.encode(one.reference[:LONGEST_COUNTED])) for one in questions)
+    # An untuned model seldom stops by itself, so this limit decides how long scoring takes.
+    ample = min(2 * longest + 8, max(description.max_length, DEFAULT_NEW_TOKENS))
+    only_exact = list(metrics) == ["exact"] and not (config.predictions or description.form.may_reason)
+    if config.max_new_tokens:
+        limit, reason = config.max_new_tokens, "as set"
+    elif only_exact or longest >= DEFAULT_NEW_TOKENS:
+        limit, reason = ample, "about twice the longest reference, and no more than an example"
+    else:
+        limit, reason = DEFAULT_NEW_TOKENS, "the default of --max-new-tokens"
+    chose("metric", f"{' '.join(metrics)}, on greedy answers of up to {limit} tokens", reason)
+    if longest > limit:
+        note("Warning: some references are longer than that, so their answers will be cut. Raise --max-new-tokens.")
+    return Scoring(questions, metrics, limit)
+
+
+def answer_questions(
+    loaded: Loaded, scoring: Scoring, at_once: int, world: World = ALONE
+) -> tuple[list[Answer], list[Completion]]:
+    """Greedy answers draw no random number, so this changes nothing about a run's training."""
+    final_answer = loaded.description.form.final_answer
+    asked = [(tuple(one.prompt_ids), final_answer(one.reference)) for one in scoring.questions]
+    references = defaultdict(list)
+    for prompt, reference in asked:
+        references[prompt].append(reference)
+    # A prompt that repeats is answered once, and a batch of like lengths needs little padding.
+    mine = sorted(references, key=lambda prompt: (len(prompt), prompt))
+    if not world.sharded:  # Sharded processes fetch each layer together, so each answers all.
+        mine = mine[world.rank :: world.size]
+    own = loaded.complete(list(map(list, mine)), Sampling(scoring.max_new_tokens, batch_size=at_once))
+    found = {}
+    for of_one_rank in world.gather(list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))):
+        found.update(of_one_rank)
+    answers = [Answer(prompt, found[prompt].final, reference, references[prompt]) for prompt, reference in asked]
+    return answers, [found[prompt] for prompt, _ in asked]
+
+
+def add_scores(figures: Json, metrics: dict[str, Metric], answers: list[Answer], world: World = ALONE) -> None:
+    for name, metric in metrics.items():
+        if name in figures:
+            raise InputError(f"The objective and a metric both log {name!r}. Rename one.")
+        # A user's metric may be slow or random, and all processes must agree.
+        figures[name] = world.from_first(metric(answers) if world.first else None)

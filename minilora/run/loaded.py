@@ -1,0 +1,150 @@
+"""A model with its weights. It is what minilora.load() returns, and what an objective is given."""
+
+from minilora.system.hub import download_weights
+
+GENERATE_OPTIONS = ("temperature", "top_p", "max_new_tokens", "batch_size")
+# An adapter's record always has the first of these settings, and the others if they are in use.
+ALWAYS_RECORDED = ("quant", "system", *TEMPLATES)
+RECORDED = (*ALWAYS_RECORDED, "answer_after", "trust_special_tokens", "ignore_columns")
+
+
+class Completion(NamedTuple):
+    text: str
+    ended: bool  # whether the model stopped by itself
+    final: str  # what follows any reasoning
+
+
+@dataclass
+class Loaded:
+    """A model, with the tokenizer and the format that turn rows into its examples."""
+
+    model: Decoder
+    description: Description = field(repr=False)
+    base_fingerprint: str = field(default="", repr=False)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.description.tokenizer
+
+    def encode(self, rows: Iterable[Json]) -> list[Example]:
+        """Rows of any shape that a data file may have. What is cut or skipped is reported."""
+        return encode_rows(rows, self.description)
+
+    def generate(self, prompts: Sequence[Any], **options: Any) -> list[str]:
+        """Each prompt is a text or a list of messages. One list of messages alone is one prompt."""
+        sampling = sampling_of(Config(**check_all(options, "generate", GENERATE_OPTIONS)))
+        if isinstance(prompts, str | dict):
+            raise InputError("generate takes a list of prompts. Put this one in [ ].")
+        prompts = list(prompts)
+        if prompts and all(isinstance(prompt, dict) for prompt in prompts):
+            prompts = [prompts]
+        ids = [prompt_ids(self.description, prompt, n) for n, prompt in enumerate(prompts, 1)]
+        return [answer.text for answer in self.complete(ids, sampling)]
+
+    def complete(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Completion]:
+        form = self.description.form
+        with generating(self.model):
+            of_all = prompts and cache_for(self.model, prompts)
+            for start in range(0, len(prompts), sampling.batch_size):
+                batch = prompts[start : start + sampling.batch_size]
+                cache: Any = cache_for(self.model, batch) if of_all is Cache else of_all
+                answers: list[list[int]] = [[] for _ in batch]
+                for row, token in new_tokens(self.model, batch, sampling, form.stops, self.tokenizer.size, cache):
+                    answers[row].append(token)
+                for ids in answers:
+                    ended = ids[-1] in form.stops
+                    text = self.tokenizer.decode(ids[:-1] if ended else ids)
+                    yield Completion(form.without_empty_block(text), ended, form.final_answer(text))
+
+    def save(self, folder: str | Path, *, merged: bool = False, overwrite: bool = False) -> None:
+        """The adapter, or with `merged` a whole model in fp32."""
+        description = self.description
+        needs = names.weight_names(lora=not merged, tokenizer=description.brings_tokenizer)
+        reads = folders_read(description.config)
+        # These weights exist nowhere else, so a signal waits until they are saved.
+        with uninterrupted(), replacing_result(str(folder), reads, overwrite, needs) as aside:
+            if merged:
+                self.write_model(aside, torch.float32, self.model.layers)
+            else:
+                self.write_adapter(aside)
+        if not merged and needs_merging(self.model):
+            note(f"{MERGE_IT} To serve it there, call save(FOLDER, merged=True).")
+
+    def write_adapter(self, folder: Path) -> None:
+        """PEFT's two files, and all else that it takes to use the adapter as it was trained."""
+        description = self.description
+        config = description.config
+        form = description.form
+        write_adapter(folder, self.model, str(config.model), description.commit)
+        template = portable_template(form)
+        write_text(folder / names.TEMPLATE, template)
+        write_text(folder / names.FORMAT, form.source)
+        settings = {name: getattr(config, name) for name in RECORDED}
+        facts = {
+            "base_vocab": description.stored.vocab,
+            "base_commit": description.commit,
+            "base_fingerprint": self.base_fingerprint,
+            "template_crc": zlib.crc32(template.encode()),  # It tells that file from the user's.
+            "brings_tokenizer": description.brings_tokenizer,
+            "date": form.wording.today.date().isoformat(),
+            "shared": asdict(form.shared),
+            "plugins": config.plugins or description.record.get("plugins", {}),
+            "start_subtracted": joins_start(lora_layers(self.model).values()),
+        }
+        write_record(folder, {n: v for n, v in settings.items() if v or n in ALWAYS_RECORDED}, facts)
+        if description.brings_tokenizer:
+            tokenizer = self.tokenizer
+            tokenizer.save(folder, tokenizer.chat_template, tokenizer.original_template)
+
+    def write_model(self, folder: Path, dtype: torch.dtype, layers: Iterable[nn.Module]) -> None:
+        description = self.description
+        write_model(folder, self.model, layers, dtype, description.folder, description.form)
+        # llama.cpp splits words by this file, where there is one. Tokens that were added to it
+        # stand in tokenizer_config.json, but it does not fit a vocabulary that was built anew.
+        pieces = description.folder / "tokenizer.model"
+        if pieces.is_file() and len(description.new_ids) <= len(self.tokenizer.added):
+            shutil.copyfile(pieces, folder / pieces.name)
+
+    def read_weights(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
+        """Yields each layer once it has its weights. The model is whole when this is exhausted."""
+        description = self.description
+        config = description.config
+        weights = BaseWeights(download_weights(str(config.model), description.commit), self.model)
+        was_tied = self.model.tied
+        yield from stream_weights(self.model, weights, device.name, str(config.quant), master, description.new_ids)
+        if was_tied and not self.model.tied:
+            note("config.json ties the head to the embedding, but they differ, so both are kept.")
+        self.base_fingerprint = weights.fingerprint(weights.key_of)
+        if description.record.get("base_fingerprint") not in (None, self.base_fingerprint):
+            problem = f"{config.adapter} was trained on other weights than those of {config.model}"
+            if config.base_is_implied:
+                raise InputError(f"{problem}. Give the original as --model, or to go on anyway, this one.")
+            note(f"Warning: {problem}, so it may work less well.")
+
+
+def load_model(description: Description, longest: int, may_train: bool = False) -> Loaded:
+    """For a command or a notebook, with no memory plan."""
+    device = choose_device(description.config.device)
+    model = build_model(description)
+    forced = None
+    if may_train and not device.native_bf16:
+        forced = ("fp32", "there is no native bf16, and in fp16 your loop would need a GradScaler")
+    set_compute(model, description.config, device, longest, forced)
+    loaded = Loaded(model, description)
+    for _ in loaded.read_weights(device, torch.float32 if may_train else model.dtype):
+        pass
+    return loaded
+
+
+def folders_read(config: Config) -> tuple[str | None, ...]:
+    """A command's output must not replace these."""
+    return config.model, config.adapter, config.tokenizer
+
+
+
+
+def sampling_of(config: Config) -> Sampling:
+    max_new_tokens = config.max_new_tokens or DEFAULT_NEW_TOKENS
+    return Sampling(max_new_tokens, config.temperature, config.top_p, config.batch_size)
+
+

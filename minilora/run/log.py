@@ -1,0 +1,125 @@
+"""A run's history, and where it goes: metrics.jsonl, loss.svg, the terminal, and perhaps a tracker.
+
+The history is the lines of metrics.jsonl: a record of each step, and of each evaluation.
+"""
+
+SHARES = ("exact", "number", "reward_accuracy", "token_accuracy")  # They run from 0 to 1.
+QUIET_SECONDS = 10  # between redrawn pictures, and between lines when there is no terminal
+
+def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
+    return [(record["step"], record[key]) for record in history if record.get(key) is not None]
+
+
+def held_out_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
+    """The loss, and then each further figure of the objective and each metric."""
+    keys = dict.fromkeys(key for record in history for key in record if record[key] is not None)
+    return {key.removeprefix("eval_"): curve(history, key) for key in keys if key.startswith("eval_")}
+
+
+def held_out_figures(history: list[Json], step: int) -> Json:
+    """Those of one step. It is empty if there was no evaluation."""
+    curves = held_out_curves(history)
+    return {name: value for name in curves for at, value in curves[name] if at == step}
+
+
+
+
+def ends_in_evaluation(history: list[Json]) -> bool:
+    return bool(history) and "eval_loss" in history[-1]
+
+
+
+
+def shown(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    if name in SHARES and 0 <= value <= 1:
+        return f"{value:.1%}"
+    digits = {"bleu": 1, "perplexity": 2}.get(name, 4)
+    return f"{value:,.{digits}f}"
+
+
+def figures_text(figures: Json) -> str:
+    return printable(", ".join(f"{name} {shown(name, value)}" for name, value in figures.items()))
+
+
+
+
+def check_tracker(name: str | None) -> None:
+    if name and importlib.util.find_spec(name) is None:
+        raise InputError(f"--report-to {name} needs that package. Run `pip install {name}`.")
+
+
+@contextmanager
+def open_log(
+    folder: Folder | None, history: list[Json], steps: int, config: Config
+) -> Iterator[Callable[[Json], None]]:
+    """Yields a function that adds a record to `history`, and passes it on."""
+    if folder is None:  # Of several processes, only the first has one.
+        yield history.append
+        return
+    # It begins again from the checkpoint's history, so that a resumed run has each step just once.
+    folder.write(names.METRICS, "".join(json.dumps(record) + "\n" for record in history))
+    done = history[-1]["step"] if history else 0
+    layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
+    bar = tqdm(total=steps, initial=done, bar_format=layout, disable=None)  # only in a terminal
+    shown_at = -math.inf
+
+    def log(record: Json) -> None:
+        nonlocal shown_at
+        step = record["step"]
+        history.append(record)
+        folder.append(names.METRICS, json.dumps(record) + "\n")
+        track({key: record[key] for key in record if key != "step" and record[key] is not None}, step)
+        if "eval_loss" in record:
+            text = f"held-out {figures_text(held_out_figures([record], step))}"
+        else:
+            speed = record["tokens"] / record["seconds"]
+            text = f"loss {shown('loss', record['loss'])}, {speed:,.0f} tokens/s"
+            text += ", skipped (overflow)" if "skipped" in record else ""
+            bar.set_postfix_str(text, refresh=False)
+            bar.update()
+            if "skipped" not in record and step < steps and time.monotonic() < shown_at + QUIET_SECONDS:
+                return
+            shown_at = time.monotonic()
+            text += f", {tqdm.format_interval((steps - step) * record['seconds'])} left"
+        if bar.disable or "eval_loss" in record:
+            tqdm.write(f"step {step}/{steps}: {text}", sys.stderr)
+        draw_curves(folder, history)
+
+    with bar, open_tracker(folder, config, done) as track:
+        yield log
+    draw_curves(folder, history)
+
+
+@contextmanager
+def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable[[Json, int], Any]]:
+    """Yields a function that sends one step's figures to what --report-to names."""
+    if config.report_to == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps after the checkpoint are about to be repeated, so their first records are hidden.
+        with folder.adopting(names.EVENTS):
+            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0)
+        with board:
+            yield lambda figures, step: [board.add_scalar(*item, step) for item in figures.items()]
+    elif config.report_to == "wandb":
+        import wandb
+
+        path = folder.destination  # wandb keeps its files in there, and minilora never touches them.
+        group = f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"  # It joins a run and its resumes.
+        try:
+            remote = wandb.init(project="minilora", dir=path, group=group, config=asdict(config))
+        except wandb.Error as error:
+            raise InputError(f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+        with remote:
+            yield remote.log
+    else:
+        yield lambda figures, step: None
+
+
+def draw_curves(folder: Folder, history: list[Json]) -> None:
+    panels = {"loss": [curve(history, "loss")]}
+    for name, points in held_out_curves(history).items():
+        panels.setdefault(name, [[]]).append(points)  # An empty first curve keeps the colours alike.
+    folder.write(names.PLOT, curves_svg(panels, ["training", "held-out"][: len(panels["loss"])]))

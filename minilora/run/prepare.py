@@ -1,0 +1,240 @@
+"""What a run decides before it reads any weights, so that a refusal costs nothing."""
+
+RULE_ALPHA = 32  # The rule for the rate is for this alpha.
+
+
+def read_rows(
+    config: Config, plugins: Plugins, progress: Json, training: bool = True, keeps_text: bool = False
+) -> tuple[Description, Split]:
+    """The examples of a run, which also decide its format. `preview` and `evaluate` call this too."""
+    check_objective(config, plugins)
+    files = open_training_files(config, plugins.objective)
+    config = with_metric(config, plugins, files.shapes)
+    description = describe(config, plugins, files.shapes, progress, training=training)
+    progress["shared"] = vars(description.form.shared)
+    rows = read_split(files, description, keeps_text or bool(config.metric or plugins.metric))
+    if rows.whole.shared:
+        announce_shared(rows.whole.shared, "all rows share them, so they are saved with the result")
+        description.form.shared = rows.whole.shared.after(description.form.shared)
+    return description, rows
+
+
+def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Description, Split]:
+    """A run's rows, and its settings with all that was left open decided. `progress` notes both."""
+    given = plugins.names()
+    for kind, name in given.items():
+        chose(kind, name, "a plug-in")
+    for kind, name in (config.plugins or {}).items():
+        if given.get(kind) != name:
+            raise InputError(
+                f"This run was made with the {kind} {name!r}, and now has {given.get(kind)!r}. Use "
+                "the script or the call that passes it, or for a new run without it, take the "
+                "plugins lines out of the TOML file."
+            )
+    config = replace(config, plugins=given or None)
+    config = resumed_config(config, progress) if progress["settings"] else with_earlier_split(config)
+
+    description, rows = read_rows(config, plugins, progress)
+    counts = rows.whole.counts
+    limit = description.max_length
+    if counts.too_long > most_to_skip(counts.read):
+        raise InputError(
+            f"{counts.too_long:,} of {counts.read:,} rows are longer than the {limit:,} tokens "
+            f"that this run can take. Shorten them, or to cut their ends, add --max-length {limit}"
+        )
+    if config.patience and (not rows.held_out or config.eval_every == 0):
+        raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
+    config = replace(
+        description.config,
+        metric=description.config.metric if rows.held_out else config.metric,
+        row_limit=config.row_limit if config.max_length else limit,
+        lr=choose_rate(config, description.stored.sizes.hidden),
+        epochs=choose_epochs(config, len(rows.training)),
+    )
+
+    data = {"training": rows.training.fingerprint(), "held-out": rows.held_out.fingerprint()}
+    check_rows(progress, data, rows.held_out)
+    if config.adapter:
+        fingerprints = adapter_fingerprints(Path(config.adapter), description.stored.EMBEDDING)
+        is_in_its_old_place = config.adapter == progress["settings"].get("adapter")
+        check_adapter(progress, fingerprints, "weights" in progress and is_in_its_old_place)
+        progress["adapter"] = progress["adapter"] or fingerprints
+    progress["settings"] = asdict(config) | {"format_version": FORMAT_VERSION}
+    progress["data"] = data
+    progress["held_out"] = {"count": len(rows.held_out), "fingerprint": rows.held_out.row_fingerprint()}
+    progress["date"] = description.form.wording.today.date().isoformat()
+    return replace(description, config=config), rows
+
+
+
+
+def most_to_skip(rows: int) -> int:
+    """With more of its rows skipped for their length, a file would teach something else."""
+    return max(1, rows // 20)
+
+
+def with_earlier_split(config: Config) -> Config:
+    """Another split would hold out rows that the starting adapter was trained on."""
+    if config.split_seed is not None or config.old_split or config.eval_data:
+        return config
+    run = past_run(config.adapter or config.model)
+    if not run:
+        return config
+    earlier = Config(**run["stored"])
+    chose("split", f"that of {run['folder']}", "so that the rows which it held out stay held out")
+    if config.eval_fraction is None:
+        config = replace(config, eval_fraction=earlier.eval_fraction or None)
+    return replace(config, split_seed=seed_of_split(earlier), old_split=earlier.old_split)
+
+
+def check_objective(config: Config, plugins: Plugins) -> None:
+    if config.objective == "sft":
+        if config.beta != Config.beta:
+            note("Warning: --beta is not used without --objective dpo.")
+    elif plugins.objective:
+        raise InputError("--objective dpo is set, but a plug-in is the objective. Drop one.")
+    elif config.text_template or not config.data:
+        raise InputError(
+            "--objective dpo needs a prompt and two answers. Give rows with `chosen` and `rejected` "
+            "as --data, and no --text-template: if an adapter brings one, give it an empty text."
+        )
+    else:
+        chose("objective", f"dpo, beta {config.beta:g}", "its reference is the model as the run starts")
+
+
+def with_metric(config: Config, plugins: Plugins, shapes: list[Shape]) -> Config:
+    """A label is right or wrong, so labelled text is scored even if no metric is asked for."""
+    if config.metric is not None:
+        return config
+    is_plain = not (plugins.metric or plugins.objective) and config.objective == "sft"
+    if is_plain and all(shape.prompt == "text" for shape in shapes):
+        chose("score", "exact", "the answers are labels, so any that are held out are scored")
+        return replace(config, metric=("exact",))
+    return replace(config, metric=())
+
+
+def choose_rate(config: Config, width: int) -> float:
+    """The peak rate. The rule is Thinking Machines' fit to Llama, from their tinker-cookbook.
+
+    Adam moves every weight by about the rate, and an output sums more of them in a wider model.
+    Measured optima stop falling at about 3B parameters, hence the floor.
+    """
+    if config.lr != "auto":
+        return config.lr
+    lr = max(5e-4 * (2000 / width) ** 0.781, 4e-4)
+    reason = f"5e-4 × (2000 / {width}) ^ 0.781 for the model's width, and at least 4e-4"
+    if config.objective == "dpo":
+        lr = 2e-4
+        reason = "2e-4 for DPO, whose answers ramble at higher rates"
+    if "none" in config.targets:
+        lr /= 10
+        reason += "; a tenth of that, as whole weights need less"
+    elif config.alpha > RULE_ALPHA:
+        lr *= RULE_ALPHA / config.alpha
+        reason += f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a higher rate"
+    if config.optimizer.startswith("lion"):
+        lr /= 5
+        reason += "; a fifth of that, as Lion's steps are larger than Adam's"
+    chose("lr", f"{lr:.2g}", reason)
+    return lr
+
+
+def choose_epochs(config: Config, groups: int) -> float | None:
+    """One pass over a small file is too few steps to learn it. Many learn it by heart."""
+    if config.epochs or config.steps:
+        return config.epochs
+    epochs = min(3, math.ceil(60 / math.ceil(groups / config.batch_size)))
+    reason = "the fewest that make 60 steps, and at most 3"
+    if config.objective == "dpo":
+        epochs, reason = 1, "DPO soon overfits its pairs"
+    chose("epochs", epochs, reason)
+    return epochs
+
+
+
+
+def hyperparameters(config: Config, groups: int) -> Hyperparameters:
+    per_epoch = math.ceil(groups / config.batch_size)
+    steps = config.steps or round_up((config.epochs or 1) * per_epoch)
+    if steps == 0:
+        raise InputError(f"--epochs {config.epochs:g} rounds to no step. Give more, or --steps 1.")
+    chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
+    if config.warmup > steps:
+        note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
+    return Hyperparameters(
+        steps=steps,
+        batch_size=config.batch_size,
+        lr=float(config.lr),
+        warmup=config.warmup,
+        decay=config.schedule,
+        clip=config.clip,
+        seed=config.seed,
+        shuffle=not config.no_shuffle,
+    )
+
+
+def set_dtypes(model: Decoder, config: Config, device: Device, longest: int, progress: Json) -> None:
+    earlier = progress["dtype"]
+    forced = (earlier, "as before the resume") if earlier and is_native(device, earlier) else None
+    set_compute(model, config, device, longest, forced)
+    progress["dtype"] = DTYPE_NAMES[model.dtype]
+    chose("masters", config.master_dtype, "so that small updates count" if config.master_dtype == "fp32" else "as set")
+    chose("grad scaler", "on" if model.dtype == torch.float16 else "off", "only fp16 gradients would underflow")
+
+
+def check_same_linears(model: Decoder, config: Config) -> None:
+    """An --adapter brings its own targets and layers, which the flags may only repeat."""
+    folder = Path(str(config.adapter))
+
+    adapted = list(lora_layers(model))
+    own = read_adapter_config(folder).get("target_modules", Config.targets)
+    same_targets = config.targets in (tuple(own), (own,)) or target_paths(model, config.targets, config.layers) == adapted
+    if not same_targets or (config.layers and set(config.layers) != set(map(layer_number, adapted))):
+        raise InputError(
+            f"--targets or --layers differs from the adapter's own, which has {own}. Drop them."
+        )
+
+
+def unfreeze(model: Decoder, names: Sequence[str]) -> None:
+    """Train whole the modules whose paths end in one of `names`. A tied pair trains as one."""
+    modules = {}
+    for path, module in outer_modules(model):
+        if path and not path.endswith(".base") and list(module.parameters()):
+            modules[path] = module
+    check_names([*modules, "all"], names, "--unfreeze")
+    chosen = tuple(f"{path}." for path in modules if "all" in names or ends_in(path, names))
+    for path, module in modules.items():
+        if not f"{path}.".startswith(chosen):
+            continue
+        if isinstance(module, LoRALinear | TrainedTokens):
+            raise InputError(
+                f"{path} has an adapter and is in --unfreeze too. Take it out of one of them; "
+                "a full fine-tune is --targets none --unfreeze all."
+            )
+        for param in module.parameters(recurse=False):
+            param.requires_grad_(True)
+
+
+def check_combination(model: Decoder, description: Description, device: Device) -> None:
+    """Settings that cannot go together."""
+    config = description.config
+    plugins = description.plugins
+    layers = lora_layers(model).values()
+    quantised = config.quant != "none"
+    linears = [unwrapped(model.get_submodule(path)).weight for path in linear_paths(model)]
+    is_wrong = {
+        "--targets none leaves nothing to train. Add --unfreeze, as in `all`.": not (trainable(model) or description.new_ids),
+        "--targets none leaves no place for the custom layer. Drop it.": plugins.layer and not layers,
+        # A linear that an adapter brings stays dense.
+        "A linear is quantised, so it cannot be unfrozen. Use --quant none.": quantised and any(w.requires_grad and w.is_meta for w in linears),
+        "--optimizer is set, but a function makes the optimiser. Drop one.": config.optimizer != "adamw" and plugins.optimizer,
+        "This --optimizer needs a CPU or CUDA. Use adamw.": config.optimizer != "adamw" and device.kind == "mps",
+        "--compile goes with neither --quant nor --shard. Drop one of them.": config.compile and (config.shard or quantised),
+        "--shard spreads a frozen base under LoRA. Drop it, or --targets none.": config.shard and not layers,
+    }
+    for message in filter(is_wrong.get, is_wrong):
+        raise InputError(message)
+    if plugins.optimizer and config.weight_decay:
+        note("Warning: --weight-decay is not used, since a function makes the optimiser.")
+    if plugins.layer and any(type(layer) is LoRALinear for layer in layers):
+        note(f"{plugins.layer.__name__} cannot be built without weights, so it is planned as plain LoRA.")

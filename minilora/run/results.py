@@ -1,0 +1,115 @@
+"""What a run writes into its folder beside the checkpoint: its settings, and its weights."""
+
+CARD = """---
+pipeline_tag: text-generation
+library_name: {library}
+{base_line}---
+
+# {title} {base}
+
+Trained with minilora. Try it with `minilora generate {option} FOLDER`.
+
+| | |
+|---|---|
+{table}
+"""
+# The settings that a card lists. It is meant for the Hub, so it holds no path.
+ON_THE_CARD = (
+    *("objective", "rank", "alpha", "dropout", "targets", "layers", "unfreeze", "quant"),
+    *("optimizer", "lr", "schedule", "batch_size", "plugins"),
+)
+# All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.
+MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
+
+def begin_results(folder: Folder, description: Description, progress: Json) -> None:
+    """A run's first writes. They wait until nothing is left to refuse."""
+    config = description.config
+    if not config.resume:
+        folder.clear()  # No earlier result is in here, as a replacement has its own folder.
+    if progress["best"]:
+        # Perhaps only metrics.jsonl tells what best/ holds, and that is about to be written anew.
+        with folder.staged() as staging:
+            write_best_record(staging, progress)
+            # The base may have moved since, and best/ may never be saved again.
+            name = f"{names.BEST}/adapter_config.json"
+            if folder.owns(name):
+                base = {"base_model_name_or_path": config.model, "revision": description.commit}
+                write_json(staging / name, read_json(folder.path / name) | base)
+
+    # With absolute paths and a commit, run.toml means the same from any folder and at any time.
+    text = to_toml(with_absolute_paths(replace(config, revision=description.commit)))
+    with suppress(InputError, tomllib.TOMLDecodeError):
+        earlier = read_text(folder.destination / names.SETTINGS, guess=True)
+        if tomllib.loads(earlier) == tomllib.loads(text):
+            text = earlier  # The user's edited file says the same, so it keeps its comments.
+    folder.write(names.SETTINGS, text)
+
+
+def write_best_record(staging: Path, progress: Json) -> None:
+    origin = {part: progress[part] for part in ORIGIN}
+    record = {"format_version": FORMAT_VERSION, **progress["best"], "origin": origin}
+    write_json(staging / names.BEST_RECORD, record)
+
+
+def save_if_best(folder: Folder, loaded: Loaded, progress: Json, metric: str | None) -> None:
+    """Keep the weights in best/, if the evaluation that has just ended is the best yet."""
+    now = best_evaluation(progress["history"], metric)
+    if not now or now["step"] != progress["history"][-1]["step"]:
+        return
+    if progress["best"] and merit(progress["best"]) > merit(now):
+        return  # A resumed run is still catching up with its best/.
+    old_files = [name for name in folder.files if name.startswith(f"{names.BEST}/")]
+    with folder.staged(replacing=old_files) as staging:
+        write_result(staging / names.BEST, loaded)
+        write_text(staging / names.BEST / names.CARD, model_card(loaded, progress))
+        write_best_record(staging, progress | {"best": now})
+    progress["best"] = now
+
+
+def save_last(folder: Folder, loaded: Loaded, progress: Json) -> None:
+    with folder.staged() as staging:
+        write_result(staging, loaded)
+        if not progress["held_out"]["count"]:  # Otherwise best/ has the weights to share.
+            write_text(staging / names.CARD, model_card(loaded, progress))
+
+
+def write_result(place: Path, loaded: Loaded) -> None:
+    if lora_layers(loaded.model):
+        loaded.write_adapter(place)
+    else:
+        master = DTYPES[loaded.description.config.master_dtype]
+        loaded.write_model(place, master, loaded.model.layers)
+
+
+def model_card(loaded: Loaded, progress: Json) -> str:
+    config = loaded.description.config
+    history = progress["history"]
+    step = history[-1]["step"]
+    layers = lora_layers(loaded.model).values()
+    is_local = Path(str(config.model)).is_absolute()
+    base = Path(str(config.model)).name if is_local else config.model
+    files = [name if name.startswith("hf://") else Path(name).name for name in config.data]
+    facts = {
+        "Base model": base,
+        "Data": files or "minilora's bundled, model-written sample",
+        **{name: getattr(config, name) for name in ON_THE_CARD},
+        "Weights": f"after step {step:,}, in {progress['dtype']}",
+        "Held out": figures_text(held_out_figures(history, step)),
+    }
+    library = "minilora" if needs_its_class(layers) else "peft"
+    return CARD.format(
+        library=library if layers else "transformers",
+        base_line="" if is_local else f"base_model: {base}\n",
+        title="A LoRA adapter for" if layers else "A fine-tune of",
+        base=as_text(base),
+        option="--adapter" if layers else "--model",
+        table="\n".join(f"| {name} | {as_text(value)} |" for name, value in facts.items() if value),
+    )
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{kind} {name}" for kind, name in value.items()]
+    if isinstance(value, list | tuple):
+        value = ", ".join(map(str, value))
+    return MARKUP.sub(lambda found: f"&#{ord(found[0])};", str(value))

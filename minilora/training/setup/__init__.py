@@ -1,1 +1,0 @@
-"""From the options to a run that is ready to step. The rest of training takes only values."""
