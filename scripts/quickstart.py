@@ -1,12 +1,77 @@
 """Set up .venv if need be, and train. It takes the flags of train.py, and needs only Python."""
 
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+TESTED_TORCH = "torch==2.13.0"
+INDEX = "https://download.pytorch.org/whl/"
+# The first drivers that run CUDA 13 and CUDA 12.
+CUDA_13_DRIVER = 580
+CUDA_12_DRIVER = {"linux": 525, "win32": 528}
+
+
+# The quoted types let Python 3.9 get as far as the message that it is too old.
+class Nvidia(NamedTuple):
+    """What the driver reports. One that does not answer has version 0 and no cards."""
+
+    driver: int
+    capabilities: list[tuple[int, int]]
+
+
+class Build(NamedTuple):
+    variant: "str | None"  # None for the one that pip installs by default
+    reason: str
+
+    @property
+    def pip_arguments(self) -> list[str]:
+        return [TESTED_TORCH, *(["--index-url", INDEX + self.variant] if self.variant else [])]
+
+
+def ask_driver() -> "Nvidia | None":
+    """It is None on a machine without NVIDIA's driver."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return None
+    query = [program, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        answer = b""
+    cards = re.findall(rb"^(\d+)[\d.]*, (\d+)\.(\d+)", answer, re.MULTILINE)
+    driver = int(cards[0][0]) if cards else 0
+    return Nvidia(driver, [(int(major), int(minor)) for _, major, minor in cards])
+
+
+def choose_build(system: str, nvidia: "Nvidia | None") -> Build:
+    """`system` is sys.platform. CUDA 13 serves capability 7.5 and up, and 12.6 serves 5 to 9."""
+    if nvidia is None:
+        return Build(None, "there is no NVIDIA driver")
+    if not nvidia.capabilities or nvidia.driver < CUDA_12_DRIVER.get(system, 0):
+        reason = "the NVIDIA driver is too old or sees no card; update it, and check nvidia-smi"
+        return Build(None, reason)
+    oldest = min(nvidia.capabilities)
+    newest = max(nvidia.capabilities)
+    if newest < (5, 0):
+        return Build(None, "no build of torch has kernels for so old a card")
+
+    needs_cuda_13 = newest >= (10, 0)
+    if needs_cuda_13 and nvidia.driver < CUDA_13_DRIVER:
+        reason = f"this card needs NVIDIA driver {CUDA_13_DRIVER} or newer; update it"
+        return Build(None, reason)
+    if oldest < (7, 5) and not needs_cuda_13:
+        return Build("cu126", "the default build has no kernels for cards before the RTX 20-series")
+    if nvidia.driver < CUDA_13_DRIVER:
+        return Build("cu126", f"the default build needs NVIDIA driver {CUDA_13_DRIVER} or newer")
+    if system == "win32":
+        return Build("cu130", "the default build for Windows has no CUDA")
+    return Build(None, "the default build has kernels for this card")
 
 
 def say(text: str) -> None:
@@ -26,9 +91,6 @@ def has(python: str, packages: list[str]) -> bool:
 
 def install_torch(python: str) -> None:
     """One that is there stays. If it does not suit the card, `train` prints the cure."""
-    sys.path.insert(0, str(ROOT))
-    from minilora.system.torch_build import TESTED_TORCH, ask_driver, choose_build
-
     if subprocess.run([python, "-m", "pip", "show", "torch"], capture_output=True).returncode == 0:
         say("[2/3] Keeping the torch that .venv has.")
         return

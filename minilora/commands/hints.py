@@ -1,29 +1,15 @@
-"""What to run next, written in the way in which this run was started."""
-
-import os
-import shlex
-import shutil
-import sys
+# SHIM
+# ruff: noqa
 from dataclasses import dataclass
 from pathlib import Path
+
+from minilora.system.terminal import command_line
 
 
 @dataclass(frozen=True)
 class Caller:
     from_python: bool = False  # whether it was minilora.train()
-    script_flags: tuple[str, ...] | None = None  # for a script with plug-ins, the flags of its own
-
-    def command(self, name: str, *arguments: object) -> str:
-        python = "python" if shutil.which("python") == sys.executable else sys.executable
-        python = python.removeprefix(os.getcwd() + os.sep)
-        beside = Path(sys.argv[0]).parent / f"{name}.py"
-        if self.script_flags is not None:
-            program = [python, sys.argv[0], name, *self.script_flags]
-        elif beside.parent.name == "scripts" and beside.exists():
-            program = [python, str(beside)]
-        else:
-            program = ["minilora", name]
-        return shlex.join([*program, *map(str, arguments)])
+    command = staticmethod(command_line)
 
     def resume(self, folder: Path) -> str:
         if self.from_python:

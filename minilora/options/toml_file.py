@@ -7,51 +7,106 @@ from pathlib import Path
 from typing import Any
 
 from minilora.errors import InputError
-from minilora.formats.record import read_record
-from minilora.formats.run_folder import names
-from minilora.formats.version import FORMAT_VERSION
-from minilora.options.checks import check_all, check_stored
-from minilora.options.config import ONE_OFF, Config, options_of
+from minilora.files import names
+from minilora.files.record import FORMAT_VERSION, check_version, read_record
+from minilora.files.unlisted import is_marked
+from minilora.options.config import ONE_OFF, STORED_ONLY, Config, check_all, options_of
 from minilora.system.disk import Json, check_depth, read_text
+from minilora.system.terminal import note
 
 MAX_LENGTH = 2**20
 # Each dot in a key is a level of nesting, and tomllib takes quadratic time in their number.
-DOTTED_KEY = re.compile(r"^[ \t\[]*([\w-]+(?:\.[\w-]+)+)", re.MULTILINE)
-MAX_DOTTED_KEY = 1000
+DEEP_KEY = r"(?m)^[ \t\[]*+(?:[\w-]++\.){64}"
+# What a run of an older format did wherever its settings say nothing.
+OLD_DEFAULTS = {"lr": 2e-4, "epochs": 1, "metric": (), "ignore_columns": ("others",)}
 
 
 def read_toml(path: Path) -> Json:
     text = read_text(path, guess=True)
     if len(text) > MAX_LENGTH:
         raise InputError(f"{path} has over {MAX_LENGTH:,} characters, so it is no file of options.")
-    if max(map(len, DOTTED_KEY.findall(text)), default=0) > MAX_DOTTED_KEY:
-        raise InputError(f"{path} is nested too deeply. Write `key = value` lines.")
     try:
+        if re.search(DEEP_KEY, text):
+            raise RecursionError
         values = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{path} is not valid TOML: {cause}. Write `key = value` lines.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Write `key = value` lines.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Write `key = value` lines.") from None
     check_depth(values, path)
     settings = check_stored(values, path)
     is_on_the_hub = not Path(settings.get("model", "")).is_absolute()
     if is_on_the_hub and path.name == names.SETTINGS and values.get("format_version") in (1, 2):
         # These versions kept the base's commit only beside the adapter.
-        commit = read_record(str(path.parent)).get("base_commit")
-        settings |= check_all({"revision": commit}, path)
+        settings |= check_all({"revision": read_record(path.parent).get("base_commit")}, path)
+    return settings
+
+
+def check_stored(values: Json, source: Path) -> Json:
+    """The settings that a run stored, which may also name its plug-ins and its format version."""
+    values = dict(values)
+    plugins = values.pop("plugins", None)
+    values.pop("base_is_implied", None)
+    version = values.pop("format_version", FORMAT_VERSION)  # A recipe has none.
+    check_version(version, source)
+    settings = check_all(migrated(values, version), source)
+    if not plugins:
+        return settings
+    if not isinstance(plugins, dict) or set(map(type, plugins.values())) != {str}:
+        raise InputError(f"{source}: plugins is {plugins!r}, but must be a table of names.")
+    return settings | {"plugins": plugins}
+
+
+def migrated(settings: Json, version: int) -> Json:
+    """A stored run's settings, with what its version did by itself spelt out among them."""
+    if version == FORMAT_VERSION:
+        return settings
+    return OLD_DEFAULTS | {"old_split": version, "old_tokens": version == 1} | settings
+
+
+def with_flags(file: Path, flags: Json) -> Json:
+    """The file's settings under the flags. A flag also drops the settings that it outdates."""
+    settings = read_toml(file)
+    if "epochs" in flags:
+        settings.pop("steps", None)  # They would beat these epochs.
+    if "data" in flags:  # With other data, this repeats no earlier run.
+        for name in STORED_ONLY:
+            settings.pop(name, None)
+        if settings.get("ignore_columns") == ("others",):
+            del settings["ignore_columns"]
+    has_other_model = flags.get("model") not in (None, settings.get("model"))
+    if has_other_model and len(settings.get("revision", "")) == 40:
+        del settings["revision"]  # It is a commit of the file's own model.
+    if flags.get("eval_fraction") == 0 and "metric" not in flags and settings.get("metric"):
+        settings["metric"] = ()
+        note(f"The metric in {file} is not used, since --eval-fraction 0 holds no rows out.")
+    settings |= flags
+
+    # A run's own file resumes or replaces only the run that it lies in. An older one also names
+    # its output, and still names the original after it was copied.
+    is_stored = file.name == names.SETTINGS and is_marked(file.parent, file.name)
+    if (
+        is_stored
+        and "output" not in flags
+        and (settings.get("resume") or settings.get("overwrite"))
+    ):
+        named = settings.setdefault("output", str(file.parent))
+        if Path(named).resolve() != file.parent.resolve():
+            raise InputError(
+                f"{file} names {named} as its output, which is not its own folder. "
+                "Add --output to say which run is meant."
+            )
     return settings
 
 
 def to_toml(config: Config) -> str:
-    """Every setting of a training run. TOML has no null, so an unset one is a comment."""
+    """Every setting of a training run but its output. An unset one is a comment."""
     lines = [f"format_version = {FORMAT_VERSION}"]
     for name in options_of("train"):
-        if name in ONE_OFF:
-            continue
         value = getattr(config, name)
-        if value is None:
-            lines.append(f"# {name} is not set")
-        else:
-            lines.append(f"{name} = {toml_value(value)}")
+        if name not in (*ONE_OFF, "output"):
+            line = f"# {name} is not set" if value is None else f"{name} = {toml_value(value)}"
+            lines.append(line)
     for kind, name in (config.plugins or {}).items():
         lines.append(f"plugins.{kind} = {toml_value(name)}")
     return "\n".join(lines) + "\n"

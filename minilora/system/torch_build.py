@@ -1,3 +1,4 @@
+# SHIM: this now lives in scripts/quickstart.py
 """Which build of torch suits this machine's NVIDIA cards.
 
 The set-up script asks this before torch is installed, so it imports only the standard library.

@@ -1,3 +1,5 @@
+# SHIM
+# ruff: noqa
 """The parts of a run that a researcher can replace, each by an argument."""
 
 from dataclasses import dataclass, field
@@ -56,53 +58,5 @@ class Plugins:
         return names
 
 
-def check_plugins(
-    layer: Any = None,
-    objective: Any = None,
-    optimizer: Any = None,
-    family: Any = None,
-    metric: Any = None,
-) -> Plugins:
-    if layer is LoRALinear:
-        layer = None
-    if layer is not None:
-        check_layer(layer)
-    if objective is None:
-        objective = Objective()
-    if not isinstance(objective, Objective):
-        raise InputError(
-            f"objective is {objective!r}. Give an instance of a subclass of minilora.Objective, "
-            "as in objective=MyObjective(), or a name: sft or dpo."
-        )
-    if optimizer is not None and (not callable(optimizer) or isinstance(optimizer, type)):
-        raise InputError(
-            f"optimizer is {optimizer!r}. Give a name, or a function that takes "
-            "(named_parameters, lr) and returns the optimiser."
-        )
-    if family is not None and not callable(family):
-        raise InputError(f"family is {family!r}. Give a class that takes config.json as a dict.")
-    return Plugins(layer, objective, optimizer, family, check_metrics(metric))
-
-
-def check_metrics(metric: Any) -> tuple[str | Function, ...]:
-    if metric is None:
-        return ()
-    entries = tuple(metric) if isinstance(metric, list | tuple) else (metric,)
-    for entry in entries:
-        if not isinstance(entry, str) and (not callable(entry) or isinstance(entry, type)):
-            raise InputError(
-                f"metric has {entry!r}. Give names, or functions that take (responses, references) "
-                "and return a number."
-            )
-    return entries
-
-
-def check_layer(layer: Any) -> None:
-    if not (isinstance(layer, type) and issubclass(layer, LoRALinear)):
-        raise InputError(f"layer is {layer!r}. Give a subclass of minilora.LoRALinear itself.")
-    taken = sorted(KNOWN.intersection(stated_settings(layer) or ()))
-    if taken:
-        raise InputError(
-            f"{layer.__name__}.peft_settings has {taken[0]}, which minilora works out from the "
-            "layer itself. Remove it."
-        )
+def as_before(plugins: Any) -> Any:
+    return Plugins(**vars(plugins) | {"objective": plugins.objective or Objective()})

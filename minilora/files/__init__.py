@@ -1,0 +1,1 @@
+"""What another program or a later run reads."""
