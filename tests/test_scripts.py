@@ -11,6 +11,7 @@ from minilora.models.load import FAMILIES
 from scripts import benchmark, random_model
 
 
+@pytest.mark.slow
 def test_the_e2e_scorer_uses_every_reference(train, tmp_path):
     said = "The Oak is a pub"
     data = tiny.write_rows(tmp_path / "e2e.jsonl", [{"mr": mr, "ref": said} for mr in "ab"])

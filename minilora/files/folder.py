@@ -89,7 +89,9 @@ def read_list(folder: Path) -> tuple[Files, Files, str | None]:
 def files_without_a_list(folder: Path) -> Files:
     """A run lists the files of its best/. Any other folder is judged by what it holds."""
     in_run = Folder(folder.parent).files if folder.name == names.BEST else {}
-    in_best = {name[5:]: in_run[name] for name in in_run if name.startswith("best/")}
+    in_best = {
+        name.removeprefix("best/"): in_run[name] for name in in_run if name.startswith("best/")
+    }
     return in_best or digests(folder, recognise(folder))
 
 
@@ -116,9 +118,11 @@ class Folder:
         with suppress(OSError):
             if file.is_symlink() and names.LINKS in os.readlink(file):
                 return True
-            if name in self.files and is_working_file(name):
-                return is_marked(self.path, name)
-            return name in self.files and digest(file) == self.files[name]
+            if name in self.files:
+                is_working = is_working_file(name)
+                return (
+                    is_marked(self.path, name) if is_working else digest(file) == self.files[name]
+                )
         return False
 
     def results(self) -> list[str]:
@@ -148,11 +152,11 @@ class Folder:
     def check_names(self, weights: Sequence[str], best: bool, events: bool) -> None:
         """Refuse now, and not after hours of training, if a name that the run needs is taken."""
         working = [*names.WORKING_FILES, names.EVENTS] if events else names.WORKING_FILES
-        in_best = [f"best/{name}" for name in weights if best]
+        moved = [*weights, *(f"best/{name}" for name in weights if best)]
         self.require(working, follow_links=True)
-        self.require([*weights, *in_best])
+        self.require(moved)
         if self.replaces:
-            self.replaces.require([*weights, *in_best, *working])
+            self.replaces.require([*moved, *working])
 
     def save_list(self, files: Files, incoming: Files, source: str | None = None) -> None:
         stored = {"files": files, "incoming": incoming, "source": source}
@@ -161,7 +165,7 @@ class Folder:
 
     def adopt(self, name: str) -> None:
         """List a working file."""
-        if name not in self.files or not (self.path / names.LIST).exists():
+        if name not in self.files:
             self.save_list(self.files | {name: None}, {})
 
     @contextmanager
@@ -261,9 +265,7 @@ class Folder:
         """Finish a move that a crash cut short, and drop files that were only half written."""
         for name in (names.STAGING, names.NEXT):
             if (self.path / name).is_symlink():
-                raise NameTaken(
-                    f"{self.path / name} is a link, and the name is minilora's. Move it."
-                )
+                raise NameTaken(f"{self.path / name} is a link. Move it away.")
         if self.source and (self.path / self.source).is_dir():
             note(f"The last save in {self.path} was cut short, so it is completed now.")
             self.finish_move(self.path / self.source)
@@ -291,17 +293,14 @@ def hold(path: Path) -> Iterator[Folder]:
         lock.acquire()
     except filelock.Timeout:
         raise InputError(
-            f"Another run is writing to {path}. Wait, or choose another --output."
+            f"Another run is writing to {path}. Wait, or choose another folder."
         ) from None
     except OSError:
         note("This drive has no file locks, so take care to start only one run in this folder.")
     try:
         folder = Folder(path)
         folder.recover()
-        replacement = folder.replacement()
-        replacement.recover()
-        if not replacement.results():  # A crash can leave its list and its subfolders behind.
-            replacement.clear()
+        folder.replacement().recover()
         yield folder
     finally:
         with suppress(OSError):
@@ -334,7 +333,11 @@ def finish_last_save(name: str | Path) -> None:
 
 @contextmanager
 def claim(
-    output: str, reads: Iterable[str | None], overwrite: bool, resume: bool, merging: bool
+    output: str,
+    reads: Iterable[str | None],
+    overwrite: bool,
+    resume: bool = False,
+    merging: bool = False,
 ) -> Iterator[Folder]:
     """Holds the folder `output`, if the command may write there. `reads` must stay as they are."""
     path = Path(output).expanduser()
@@ -345,7 +348,8 @@ def claim(
     with hold(path) as folder:
         unfinished = folder.replacement().results()
         earlier = folder.results() or unfinished
-        if not earlier and holds_a_model(path):
+        has_weights = any(path.glob("model.safetensors*")) or any(path.glob("pytorch_model.bin*"))
+        if not earlier and has_weights and (path / "config.json").exists():
             raise InputError(
                 f"{path} holds a model, with no list to show that minilora wrote it, so it is "
                 "never replaced. Choose another --output, or remove it yourself."
@@ -366,26 +370,10 @@ def claim(
         yield folder
 
 
-def holds_a_model(path: Path) -> bool:
-    weights = [*path.glob("model.safetensors*"), *path.glob("pytorch_model.bin*")]
-    return bool(weights) and (path / "config.json").exists()
-
-
 def is_merge(folder: Folder) -> bool:
     """The best/ of a full fine-tune is a model too, but it has no list of its own."""
     has_list = (folder.path / names.LIST).exists()
     return has_list and "config.json" in folder.files and names.SETTINGS not in folder.files
-
-
-def unused_folder(model: str) -> str:
-    """For a run without --output."""
-    first = f"runs/{Path(model).name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
-    name = first
-    number = 1
-    while os.path.exists(name):
-        number += 1
-        name = f"{first}-{number}"
-    return name
 
 
 def unfinished_run(output: Path) -> Path:
@@ -398,14 +386,16 @@ def claim_run(
     output: str | None, reads: Sequence[str | None], overwrite: bool, resume: bool
 ) -> Iterator[Folder]:
     """Yields the folder that a run writes in. The first of `reads` is its model."""
-    output = output or unused_folder(str(reads[0]))
-    with claim(output, reads, overwrite, resume, merging=False) as folder:
-        replacement = folder.replacement()
-        has_replacement = unfinished_run(folder.path) != folder.path
-        if has_replacement or (folder.results() and not resume):
+    if not output:
+        output = f"runs/{Path(str(reads[0])).name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
+        while os.path.exists(output):  # Another run began in the same second.
+            output += "-2"
+    with claim(output, reads, overwrite, resume) as folder:
+        if unfinished_run(folder.path) != folder.path or (folder.results() and not resume):
             # It works beside the earlier result, so that a run that fails costs nothing.
-            chose("writing in", replacement.path, "it replaces the earlier result once it finishes")
-            folder = replacement
+            folder = folder.replacement()
+            reason = "this run replaces the earlier result when it ends; to give it up, delete it"
+            chose("writing in", folder.path, reason)
         yield folder
 
 
@@ -418,7 +408,7 @@ def replacing_result(
     merging: bool = False,
 ) -> Iterator[Path]:
     """Yields an empty folder, whose files then become the one result in `output`."""
-    with claim(output, reads, overwrite, False, merging) as folder:
+    with claim(output, reads, overwrite, merging=merging) as folder:
         folder.require(needs)
         with folder.staged(replacing=folder.files) as staging:
             yield staging
@@ -441,10 +431,11 @@ def claim_file(name: str, flag: str, overwrite: bool) -> Path:
     """For a result that is one file. It is called before the work begins."""
     path = Path(name).expanduser().resolve()
     exists = path.exists()
-    if exists and not path.is_file():
-        raise InputError(f"{flag} is {name!r}, which is not a file. Give the name of one.")
-    if path.name in Folder(path.parent).files:
-        raise InputError(f"{flag} is {name}, which belongs to a run or a model. Give another name.")
+    if (exists and not path.is_file()) or path.name in Folder(path.parent).files:
+        raise InputError(
+            f"{flag} is {name!r}, which is not a file, or belongs to a run or a model. "
+            "Give another name."
+        )
     is_in_use = exists and path.stat().st_size and not holds(digest_file(path), digest(path))
     if is_in_use and not overwrite:
         raise InputError(

@@ -28,7 +28,7 @@ LIST = ".minilora-files.json"
 LOCK = ".minilora-lock"
 STAGING = ".minilora-staging"  # files that are still being written
 NEXT = ".minilora-next"  # a whole run, which replaces the folder's result when it ends
-LINKS = ".minilora-links"  # An earlier minilora, killed as it saved, left links into this.
+LINKS = ".minilora-links"  # An earlier minilora, if killed as it saved, left links into this.
 
 
 def weight_names(lora: bool, tokenizer: bool) -> tuple[str, ...]:

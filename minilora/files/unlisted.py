@@ -35,7 +35,6 @@ WRITTEN_CARD = (
 PREDICTIONS = r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": '
 NO_EVALUATION = r'\A\{"step": 1, "loss": '
 NO_LORA = r'(?m)^targets = \["none"\]'
-TENSORBOARD = r'(?m)^report_to = "tensorboard"'
 
 
 def holds(file: Path, mark: str) -> bool:
@@ -88,12 +87,9 @@ def recognise(folder: Path) -> list[str]:
     """The names that are minilora's in `folder`, if files have them."""
     if not is_run(folder):
         return weight_files(folder, whole_model=False)
-    settings = folder / names.SETTINGS
-    whole_model = holds(settings, NO_LORA)
+    whole_model = holds(folder / names.SETTINGS, NO_LORA)
     found = [name for name in names.WORKING_FILES if is_marked(folder, name)]
     found += [names.BEST_RECORD, *weight_files(folder, whole_model)]
     if not holds(folder / names.METRICS, NO_EVALUATION):  # Such a run never wrote a best/.
         found += [f"best/{name}" for name in weight_files(folder / names.BEST, whole_model)]
-    if holds(settings, TENSORBOARD):
-        found += [f"tensorboard/{file.name}" for file in folder.glob(names.EVENTS)]
     return found

@@ -3,7 +3,6 @@
 A value from a flag, from a TOML file and from Python goes through the same parser.
 """
 
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -29,7 +28,7 @@ class MustBe(Exception):
 
 
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range | set) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def word(value: Any) -> str:
@@ -82,41 +81,38 @@ def paths(value: Any) -> Names:
     return tuple(map(path, names(value)))
 
 
-def number(least: float = 0, most: float = 2**31, but: float | None = None) -> Parser:
-    """A parser of the numbers from `least` to `most`. `but` is an end that is left out."""
+def number(kind: type, least: int = 0, most: int = 2**31, but: int | None = None) -> Parser:
+    """A parser of the ints or floats from `least` to `most`. `but` is an end that is left out."""
 
     def parse(value: Any) -> float:
-        try:
+        with suppress(ValueError):
             found = float(str(value))
-        except ValueError:
-            found = math.nan
-        if not least <= found <= most or found == but:
-            exception = "" if but is None else f", but not {but}"
-            raise MustBe(f"a number from {least} to {most:,}{exception}")
-        return int(found) if found.is_integer() else found
+            if least <= found <= most and found != but and kind(found) == found:
+                return int(found) if found.is_integer() else found
+        noun = "a whole number" if kind is int else "a number"
+        exception = "" if but is None else f", but not {but}"
+        raise MustBe(f"{noun} from {least} to {most:,}{exception}")
 
     return parse
 
 
-def whole(least: int = 0, most: int = 2**31) -> Parser:
-    def parse(value: Any) -> int:
-        found = number(least, most)(value)
-        if found % 1:
-            raise MustBe("a whole number")
-        return found
-
-    return parse
+WHOLE = number(int)
+COUNT = number(int, 1)
+SEED = number(int, 0, 2**32)
+AMOUNT = number(float)
+POSITIVE = number(float, but=0)
+SHARE = number(float, 0, 1, but=1)
 
 
 def share_or_whole(value: Any) -> float:
-    found = number()(value)
-    return found if found < 1 else whole()(value)
+    return AMOUNT(value) if AMOUNT(value) < 1 else WHOLE(value)
 
 
 def spans(value: Any) -> tuple[int, ...]:
     """Whole numbers and ranges that include both ends, such as `0 4-7` or `0,4-7`."""
+    items = value if isinstance(value, list | tuple | range | set) else [value]
     numbers: set[int] = set()
-    for part in re.split(r"[\s,]+", " ".join(map(str, as_list(value))).strip(" ,")):
+    for part in re.findall(r"[^\s,]+", " ".join(map(str, items))) or [""]:
         found = re.fullmatch(r"(\d{1,4})(?:[-–](\d{1,4}))?", part)
         span = found and range(int(found[1]), int(found[2] or found[1]) + 1)
         if not span:
@@ -128,10 +124,6 @@ def spans(value: Any) -> tuple[int, ...]:
 def option(default: Any, parse: Parser, commands: str, help: str) -> Any:
     metadata = {"parse": parse, "commands": commands.split(), "help": help}
     return field(default=default, metadata=metadata)
-
-
-COUNT = whole(1)
-POSITIVE = number(but=0)
 
 
 # fmt: off
@@ -159,10 +151,10 @@ class Config:
         (), paths, DATA, "files, folders or hf://datasets/OWNER/NAME[/FILE] (the bundled sample)")
     eval_data: Names = option((), paths, "train preview", "held-out files (a share of --data)")
     eval_fraction: float | None = option(
-        None, number(0, 1, but=1), "train preview",
+        None, SHARE, "train preview",
         "share of --data to hold out; 0 turns evaluation off (about 0.05, at most 200 rows)")
     split_seed: int | None = option(
-        None, whole(0, 2**32), "train preview", "seed of which rows are held out (--seed)")
+        None, SEED, "train preview", "seed of which rows are held out (--seed)")
     encoding: str | None = option(None, codec, DATA, "of the data files, such as cp1251 (detected)")
     ignore_columns: Names = option(
         (), names, DATA, "columns to leave out; others means all that the rows' shape does not use")
@@ -183,14 +175,14 @@ class Config:
         "response", word, "train evaluate preview",
         "every answer, a chat's last one, or all tokens")
     max_length: int | None = option(
-        None, whole(4), "train evaluate preview",
+        None, number(int, 4), "train evaluate preview",
         "cut examples at this many tokens (answers stay whole; plain text is divided at 1024)")
     max_rows: int | None = option(None, COUNT, DATA, "use only the first N rows of --data")
     no_shuffle: bool = option(False, switch, "train", "train in file order")
 
-    rank: int = option(16, whole(1, 4096), "train", "rank of each LoRA update")
+    rank: int = option(16, number(int, 1, 4096), "train", "rank of each LoRA update")
     alpha: float = option(32, POSITIVE, "train", "the update is scaled by alpha / rank")
-    dropout: float = option(0, number(0, 1, but=1), "train", "dropout on the input of each update")
+    dropout: float = option(0, SHARE, "train", "dropout on the input of each update")
     targets: Names = option(
         ("all-linear",), names, "train", "linears to adapt, by name; none for no LoRA")
     layers: tuple[int, ...] | None = option(
@@ -214,15 +206,15 @@ class Config:
     epochs: float | None = option(
         None, POSITIVE, "train", "passes over the data (the fewest that make 60 steps, up to 3)")
     lr: float | Literal["auto"] = option(
-        "auto", number(), "train",
+        "auto", AMOUNT, "train",
         "peak learning rate; auto follows the model's width and what trains")
     schedule: Literal["cosine", "linear", "constant"] = option(
         "cosine", word, "train", "how the rate falls after warm-up")
     warmup: float = option(
         0.03, share_or_whole, "train", "warm-up steps, or a share of all steps if below 1")
-    weight_decay: float = option(0, number(), "train", "decoupled weight decay, on matrices only")
-    clip: float = option(1, number(), "train", "largest gradient norm; 0 turns clipping off")
-    seed: int = option(0, whole(0, 2**32), "train generate preview", "seed of all that is random")
+    weight_decay: float = option(0, AMOUNT, "train", "decoupled weight decay, on matrices only")
+    clip: float = option(1, AMOUNT, "train", "largest gradient norm; 0 turns clipping off")
+    seed: int = option(0, SEED, "train generate preview", "seed of all that is random")
     optimizer: Literal["adamw", "adamw8bit", "paged-adamw8bit", "lion", "lion8bit"] = option(
         "adamw", word, "train", "optimiser")
 
@@ -232,10 +224,10 @@ class Config:
     predictions: str | None = option(
         None, path, "evaluate", "file to write, with each row's loss, answer and scores")
     eval_every: int | None = option(
-        None, whole(), "train",
+        None, WHOLE, "train",
         "steps between evaluations; 0 for first and last only (a tenth of the run, at least 50)")
     save_every: int | None = option(
-        None, whole(), "train", "steps between checkpoints, beside the one every 10 minutes")
+        None, WHOLE, "train", "steps between checkpoints, beside the one every 10 minutes")
     patience: int | None = option(
         None, COUNT, "train", "stop once best/ has not improved for this many steps")
     output: str | None = option(
@@ -254,9 +246,10 @@ class Config:
 
     prompt: str | None = option(
         None, text, "generate", "text to answer (with no --data either, a chat)")
-    temperature: float = option(0, number(), "generate", "0 is greedy; above 0 samples")
+    temperature: float = option(0, AMOUNT, "generate", "0 is greedy; above 0 samples")
     top_p: float = option(
-        1, number(0, 1, but=0), "generate", "sample from the likeliest tokens that hold this mass")
+        1, number(float, 0, 1, but=0), "generate",
+        "sample from the likeliest tokens that hold this mass")
     max_new_tokens: int | None = option(
         None, COUNT, RUNS, "longest answer (256; for a metric, it may follow the references)")
     json: bool = option(False, switch, DATA + " compare", "print results as JSON")
@@ -265,7 +258,7 @@ class Config:
     row_limit: int | None = option(
         None, COUNT, "train preview", "with no --max-length, longer rows are skipped")
     old_split: int | None = option(
-        None, whole(1, 2), "train preview", "hold rows out as this format version did")
+        None, number(int, 1, 2), "train preview", "hold rows out as this format version did")
     old_tokens: bool = option(
         False, switch, "train preview",
         "as in version 1: no space after BOS, and new tokens at --lr")

@@ -12,11 +12,11 @@ from minilora.files import names
 from minilora.files.folder import finish_last_save, unfinished_run
 from minilora.files.record import read_record
 from minilora.formats.peft.config import read_adapter_config
-from minilora.options.config import ONE_OFF, TEMPLATES, Config, as_list, check_all, flag
+from minilora.options.config import TEMPLATES, Config, as_list, check_all, flag
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
 from minilora.system.hub import HUB_ID, Repo, locate
-from minilora.system.terminal import chose, note
+from minilora.system.terminal import chose
 
 SAMPLE_SETTINGS = {"epochs": 1, "batch_size": 8, "warmup": 0.1}
 BESIDE_AN_ADAPTER = (
@@ -89,7 +89,10 @@ def locate_adapter(name: str) -> Path:
 def from_adapter(folder: Path, given: Json, training: bool) -> Json:
     peft = read_adapter_config(folder)
     record = read_record(folder)
-    settings = from_record(record, folder) if record else {}
+    settings = {}
+    if record:
+        recorded = record["settings"] | {"chat_template": folder / names.FORMAT}
+        settings = check_all(recorded, folder / names.RECORD, LOADING_OPTIONS)
     if given.keys() & TEMPLATES:  # A new format replaces the whole of the old one.
         for name in (*TEMPLATES, "answer_after", "chat_template"):
             settings.pop(name, None)
@@ -105,19 +108,6 @@ def from_adapter(folder: Path, given: Json, training: bool) -> Json:
         settings |= lora_settings(folder, peft, record, given)
     chose("adapter", folder, f"it brings {not_given(settings, given) or 'no other setting'}")
     return settings | {"base_is_implied": not given.keys() & {"model", "revision"}}
-
-
-def from_record(record: Json, folder: Path) -> Json:
-    settings = {}
-    for name, value in record["settings"].items():
-        if name in LOADING_OPTIONS:
-            settings[name] = value
-        else:
-            note(
-                f"Warning: {folder / names.RECORD} sets {name!r}. That is ignored: "
-                "an adapter may set only how its model is loaded and prompted."
-            )
-    return check_all(settings | {"chat_template": folder / names.FORMAT}, folder / names.RECORD)
 
 
 def lora_settings(folder: Path, peft: Json, record: Json, given: Json) -> Json:
@@ -147,18 +137,15 @@ def from_run(given: Json) -> Json:
     if not file.is_file():
         return {}
     stored = read_toml(file)
-    for name in ONE_OFF:
-        stored.pop(name, None)
+    chose("settings", file, "if a file that they name has moved, add its flag with the new place")
     if "model" in given and locate(given["model"]) != stored.get("model"):
         stored.pop("revision", None)  # It is a name within the other repository.
-    for name in ("model", "adapter", "tokenizer", "chat_template", "data", "eval_data"):
-        if name not in given:
-            check_still_there(flag(name), stored.get(name), f"add {flag(name)} with its new place")
     if os.getenv("WORLD_SIZE", "1") == "1":
         stored["shard"] = False  # One process has nobody to share the layers with.
     return stored
 
 
+# SHIM: this whole function
 def check_still_there(what: str, value: str | tuple[str, ...] | None, if_moved: str) -> None:
     for path in as_list(value or ()):
         if os.path.isabs(path) and not os.path.exists(path):

@@ -23,16 +23,14 @@ OLD_DEFAULTS = {"lr": 2e-4, "epochs": 1, "metric": (), "ignore_columns": ("other
 
 def read_toml(path: Path) -> Json:
     text = read_text(path, guess=True)
-    if len(text) > MAX_LENGTH:
-        raise InputError(f"{path} has over {MAX_LENGTH:,} characters, so it is no file of options.")
     try:
-        if re.search(DEEP_KEY, text):
-            raise RecursionError
+        if len(text) > MAX_LENGTH or re.search(DEEP_KEY, text):
+            raise ValueError(f"it has over {MAX_LENGTH:,} characters, or a key of 64 parts")
         values = tomllib.loads(text)
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply. Write `key = value` lines.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Write `key = value` lines.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write `key = value` lines, with nothing nested."
+        ) from None
     check_depth(values, path)
     settings = check_stored(values, path)
     is_on_the_hub = not Path(settings.get("model", "")).is_absolute()

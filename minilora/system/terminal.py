@@ -74,7 +74,8 @@ class GuardedStream:
 
     def write(self, text: str) -> int:
         try:
-            print(text, end="", file=self.stream, flush=True)
+            self.stream.write(text)
+            self.stream.flush()
         except OSError as error:
             # Python flushes once more as it exits, and a failure then would change the exit status.
             with suppress(OSError):

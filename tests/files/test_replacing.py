@@ -1,6 +1,7 @@
-"""While one result replaces another, the folder holds a whole one at every instant."""
+"""While one result replaces another, a kill loses neither, and nobody loads parts of both."""
 
 import errno
+import json
 import os
 import resource
 import shutil
@@ -13,10 +14,10 @@ from tiny import assert_same_run
 
 import minilora
 from minilora.formats import merged
-from minilora.formats.run_folder.owner import hold
 
 OLD = {"add_tokens": "<new>", "eval_fraction": 0.2, "steps": 2}
 NEW = {"rank": 2, "eval_fraction": 0.2, "eval_every": 2}
+ENTRIES = {"adapter_config.json", "config.json"}  # Without one, no program loads a folder.
 
 
 def kills_during(command, folder):
@@ -52,53 +53,104 @@ def replacement(request, train, cli, monkeypatch, tmp_path):
     return folder, lambda: loaded.save(folder, overwrite=True)
 
 
-@pytest.mark.parametrize(
-    ("replacement", "links"),
-    [
-        ("format 1", True),
-        ("merge", True),
-        ("save", True),
-        ("save", False),
-        pytest.param("run", True, marks=pytest.mark.slow),
-        pytest.param("run", False, marks=pytest.mark.slow),
-        pytest.param("merge", False, marks=pytest.mark.slow),
-    ],
-    indirect=["replacement"],
-)
-def test_a_kill_at_any_instant_leaves_the_old_result_or_the_new(replacement, monkeypatch, links):
-    def unsupported(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
+def loadable(files, subfolder):
+    """What a program reads of the adapter or the model in `subfolder`, if it finds one."""
+    paths = {Path(name): content for name, content in files.items()}
+    inside = {path.name: content for path, content in paths.items() if path.parent == subfolder}
+    read = {name for name in inside if name.endswith((".json", ".jinja", ".safetensors"))}
+    return {name: inside[name] for name in read} if read & ENTRIES else None
 
-    if not links:  # as on Windows, where the next command has to complete the move
-        monkeypatch.setattr(os, "symlink", unsupported)
+
+def is_moving(folder):
+    path = folder / ".minilora-files.json"
+    return path.exists() and json.loads(path.read_text())["source"]
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    ["merge", "save", *(pytest.param(n, marks=pytest.mark.slow) for n in ("run", "format 1"))],
+    indirect=True,
+)
+def test_a_kill_at_any_instant_leaves_the_old_result_or_the_new(replacement, train):
     folder, command = replacement
     old = tiny.contents(folder)
     copies = kills_during(command, folder)
     new = tiny.contents(folder)
     found = [tiny.contents(copy) for copy in copies]
     assert old != new and old in found and new in found
-    assert all(files in (old, new) for files in found) == links
-    for copy in copies:
-        with hold(copy) as held:
-            files = tiny.contents(copy)
+    for copy, files in zip(copies, found, strict=True):
+        for part in (Path(), Path("best")):
+            assert loadable(files, part) in (None, loadable(old, part), loadable(new, part))
+        if not is_moving(copy):
             assert files in (old, new)
-            assert set(held.results()) == files.keys() - {"notes.txt", "best/notes.txt"}
-        assert not any(path.is_symlink() for path in copy.rglob("*"))
+            continue
+        train(output=copy, status=2)  # Even a command that is refused finishes the move.
+        assert "holds earlier results" in train.last.err and tiny.contents(copy) == new
+        listed = json.loads((copy / ".minilora-files.json").read_text())["files"]
+        assert listed.keys() - {".minilora-best.json"} == new.keys() - {
+            "notes.txt",
+            "best/notes.txt",
+        }
 
 
-@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_kill_at_any_instant_of_a_run_resumes_exactly(train, stride):
+def test_a_command_that_reads_finishes_a_move_that_was_cut_short(train, cli):
+    run = train(**OLD)
+    cuts = []
+
+    def copy():
+        has_old_log = len(tiny.losses(run)) == OLD["steps"]
+        if is_moving(run) and has_old_log and not (run / "adapter_config.json").exists():
+            cuts.append(shutil.copytree(run, f"cut{len(cuts)}"))
+
+    with tiny.at_every_instant(copy):
+        train(output=run, overwrite=True, **NEW)
+    for read in (
+        lambda at: cli("generate", adapter=at / "best", prompt="a", max_new_tokens=3).out,
+        lambda at: cli("evaluate", adapter=at, json=True).json[0]["loss"],
+        lambda at: cli("compare", at, run).out.count("rank"),
+        lambda at: cli("train", output=at, resume=True).err.count("Resuming after step 4"),
+    ):
+        cut = Path(cuts.pop()).resolve()
+        assert read(cut) == read(run)
+        assert_same_run(cut, run)
+
+
+def test_a_move_that_an_earlier_minilora_left_as_links_is_finished(train, cli):
+    run, new = train(), train(rank=2)
+    listing = json.loads((new / ".minilora-files.json").read_text())
+    shutil.copytree(new, run / ".minilora-next")
+    tiny.edit_json(run / ".minilora-files.json", incoming=listing["files"], source=".minilora-next")
+    (run / ".minilora-links").mkdir()
+    (run / ".minilora-links/shown").symlink_to("../.minilora-next")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (run / name).unlink()
+        (run / name).symlink_to(f".minilora-links/shown/{name}")
+    cli("merge", adapter=run, output="merged")
+    assert tiny.contents(run) == tiny.contents(new)
+    assert not any(path.is_symlink() for path in run.rglob("*"))
+
+
+def test_the_old_result_remains_if_the_new_files_are_deleted_before_they_move(train):
+    run = train()
+    before = tiny.contents(run)
+    tiny.edit_json(run / ".minilora-files.json", incoming={"a": "b"}, source=".minilora-next")
+    train(output=run, status=2)
+    assert tiny.contents(run) == before and not is_moving(run)
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_instant_of_a_run_resumes_exactly(train):
     whole, run = train(**NEW), train(**OLD)
     copies = kills_during(lambda: train(output=run, overwrite=True, save_every=3, **NEW), run)
     started = [copy for copy in copies if (copy / ".minilora-next/run.toml").exists()]
-    for copy in started[::-stride]:
+    for copy in started + [copy for copy in copies if is_moving(copy) and copy not in started]:
         assert_same_run(whole, train(output=copy, resume=True, **NEW))
 
 
-def test_a_file_put_in_the_way_of_a_cut_short_move_survives(train, refused, tmp_path):
+def test_a_file_put_in_the_way_of_a_cut_short_move_survives(train):
     run, loaded = train(), minilora.load(adapter=train(add_tokens="<new>"), device="cpu")
     copies = kills_during(lambda: loaded.save(run, overwrite=True), run)
-    copy = next(copy for copy in copies if (copy / ".minilora-links").exists())
+    copy = next(copy for copy in copies if is_moving(copy))
     theirs = tiny.write_files(copy, "tokenizer.json")
     train(output=copy, overwrite=True, status=2)
     assert "tokenizer.json is not" in train.last.err
@@ -118,7 +170,7 @@ def test_a_failed_replacement_costs_nothing(train, at_step):
     assert "File too large" in train.last.err and tiny.contents(run) == before
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("name", tiny.first_quick(["SIGINT", "SIGTERM", "SIGHUP"]))
 def test_a_stopped_replacement_leaves_the_result_and_resumes(train, cli, at_step, hangups, name):
     whole, run = train(**NEW), train(**OLD)
     before = tiny.contents(run)
@@ -129,14 +181,13 @@ def test_a_stopped_replacement_leaves_the_result_and_resumes(train, cli, at_step
     assert_same_run(whole, run)
 
 
-@pytest.mark.parametrize("file", ["run.toml", "state.pt"])
-def test_a_replacement_that_saved_nothing_is_to_be_started_again(train, monkeypatch, file):
+def test_a_replacement_that_saved_nothing_is_to_be_started_again(train, monkeypatch):
     whole, run = train(**NEW), train(**OLD)
     before = tiny.contents(run)
     real = os.replace
 
     def replace(source, target):
-        if str(target).endswith(file):
+        if str(target).endswith("run.toml"):
             raise OSError(errno.ENOSPC, "No space left on device")
         real(source, target)
 
@@ -148,20 +199,15 @@ def test_a_replacement_that_saved_nothing_is_to_be_started_again(train, monkeypa
     assert_same_run(whole, train(output=run, overwrite=True, **NEW))
 
 
-@pytest.mark.parametrize(
-    ("checkpointed", "flags", "resumed"),
-    [(True, None, "new"), (False, None, "old"), (False, "new", "new"), (True, "old", "old")],
-)
-def test_which_run_resumes_after_a_replacement_crashed(
-    train, cli, at_step, checkpointed, flags, resumed
-):
-    settings = {"old": NEW | {"rank": 3}, "new": NEW}
+@pytest.mark.parametrize("checkpointed", [True, False])
+def test_resume_takes_the_replacement_until_that_is_deleted(train, cli, at_step, checkpointed):
+    old = NEW | {"rank": 3}
     at_step(2, tiny.stop)
-    run = train(status=1, **settings["old"])
+    run = train(status=1, **old)
     at_step(3, tiny.crash)
     train(output=run, overwrite=True, save_every=int(checkpointed), status=1, **NEW)
-    if flags:
-        train(output=run, resume=True, **settings[flags])
-    else:
-        cli("train", output=run, resume=True)
-    assert_same_run(train(**settings[resumed]), run)
+    given_up = shutil.copytree(run, Path("given up"), ignore=lambda *_: [".minilora-next"])
+    assert "to give it up, delete it" in cli("train", output=run, resume=True).err
+    assert_same_run(train(**NEW), run)
+    cli("train", output=given_up, resume=True)
+    assert_same_run(train(**old), given_up)

@@ -13,7 +13,7 @@ import tiny
 from tiny import arguments
 
 import minilora
-from minilora.cli import main
+from minilora import main
 
 WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
 USUAL = {"device": "cpu", "dtype": "fp32"}
@@ -48,6 +48,11 @@ def clean(model, tmp_path_factory):
     assert main(arguments(["merge"], USUAL | {"adapter": home / "0", "output": home / "m"})) == 0
     minilora.load(adapter=home / "0", **USUAL).save(home / "s")
     return home
+
+
+def is_moving(folder):
+    path = folder / ".minilora-files.json"
+    return path.exists() and json.loads(path.read_text())["source"]
 
 
 class User:
@@ -124,6 +129,16 @@ class User:
             )
         ]
 
+    def after_the_next_command(self, folder):
+        """A copy of it in which a move that was cut short is finished, as a reader would."""
+        if not is_moving(folder):
+            return folder
+        shutil.rmtree("finished", ignore_errors=True)
+        shutil.copytree(folder, "finished", symlinks=True)
+        main(["preview", "--adapter", "./finished", "--max-rows", "1"])
+        self.capsys.readouterr()
+        return Path("finished")
+
     def act(self):
         folder = Path(self.rng.choice("aab"))
         if self.rng.random() < 0.5:
@@ -132,9 +147,7 @@ class User:
         mode = self.rng.choice([None, "overwrite", "overwrite", "resume", "resume"])
         target = folder / "best" if name == "merge" and self.rng.random() < 0.2 else folder
         run = functools.partial(getattr(self, name), target, mode)
-        cut_short = (folder / ".minilora-files.json").exists() and json.loads(
-            (folder / ".minilora-files.json").read_text()
-        )["source"]
+        cut_short = is_moving(folder) or is_moving(target)
         before, had_result = tiny.contents(folder), self.whole_results(folder)
         status = self.killed(run, folder) if self.rng.random() < 0.25 else run()
         said = self.capsys.readouterr().err
@@ -144,7 +157,7 @@ class User:
         for path, content in self.own.items():
             assert path.read_bytes() == content, story
         if had_result:
-            assert self.whole_results(folder), story
+            assert self.whole_results(self.after_the_next_command(folder)), story
         if status == 2 and not cut_short:
             assert tiny.contents(folder) == before, story
         if status == 0:
@@ -166,7 +179,7 @@ class User:
             self.own[moved] = self.own.pop(path)
 
 
-@pytest.mark.parametrize("seed", tiny.first_quick(range(60), 2))
+@pytest.mark.parametrize("seed", tiny.first_quick(range(60)))
 def test_every_foreign_byte_survives_and_success_means_a_whole_result(clean, at_step, capsys, seed):
     user = User(seed, clean, at_step, capsys)
     for _ in range(40):

@@ -1,10 +1,15 @@
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 import tiny
+import torch
 
-from minilora.options.flags import COMMANDS
+import minilora
+
+COMMANDS = ["train", "evaluate", "compare", "generate", "merge", "preview"]
 
 
 @pytest.mark.parametrize(
@@ -19,14 +24,19 @@ from minilora.options.flags import COMMANDS
         ("train opt-125m", "follows no flag"),
         ("train", "Add --model"),
         ("train --quant nf44", "Did you mean nf4?"),
-        ("train --rank 0", "--rank is 0, but must be a whole number at least 1"),
+        ("train --rank 0", "--rank is '0', but must be a whole number from 1 to 4,096"),
         ("train --rank 1.5", "whole number"),
-        ("train --lr nan", "--lr is nan"),
-        ("train --lr inf", "--lr is inf"),
-        ("train --lr -1", "at least 0"),
-        ("train --dropout 1", "below 1"),
+        ("train --lr nan", "--lr is 'nan'"),
+        ("train --lr inf", "--lr is 'inf'"),
+        ("train --lr -1", "a number from 0"),
+        ("train --dropout 1", "from 0 to 1, but not 1"),
         ("train --warmup 2.5", "whole number"),
         ("train --micro-tokens lots", "or auto"),
+        ("train --layers 3-1", "rising ranges"),
+        ("train --encoding utf-9", "must be an encoding"),
+        ("train --system \ud83d", "text, in UTF-8"),
+        ("train a.toml b.toml", "'b.toml' follows no flag"),
+        ("--model x", "A command comes first"),
         ("train --steps", "expected one argument"),
         ("train none.toml", "Cannot read none.toml"),
         ("train --model . --resume", "Give that folder"),
@@ -35,7 +45,7 @@ from minilora.options.flags import COMMANDS
         ("train --model . --device cuda:99", "cuda:99"),
         ("train --model . --shard", "torchrun"),
         ("train --model .", "has no config.json"),
-        ("generate --top-p 0", "above 0 and at most 1"),
+        ("generate --top-p 0", "from 0 to 1, but not 0"),
         ("generate --adapter .", "adapter_config.json does not exist"),
         ("merge --model .", "needs --adapter"),
         ("merge --dry-run", "no --dry-run"),
@@ -53,8 +63,11 @@ def test_a_bad_command_line(refused, tmp_path, line, named):
         ("rank = true", "rank is True"),
         ("model = 5", "must be text"),
         ("no_shuffle = 'yes'", "true or false"),
-        ("targets = [1]", "list of names"),
+        ("targets = [1]", "must be text"),
+        ("targets = ['']", "list of names"),
+        ("plugins = 5", "table of names"),
         ("rank: 5", "not valid TOML"),
+        pytest.param("#" * 2**20 + "\n", "over 1,048,576 characters", id="long"),
         ("format_version = 4", "Upgrade minilora"),
     ],
 )
@@ -71,9 +84,48 @@ def test_flags_beat_the_file_and_another_commands_setting_is_reported(cli, model
         assert result.json[0]["steps"] == steps and "Not used by train: --top-p" in result.err
 
 
+@pytest.mark.parametrize(("name", "value"), [("rank", 0), ("quant", "nf44"), ("warmup", 2.5)])
+def test_a_flag_a_file_and_a_call_refuse_alike(refused, tmp_path, name, value):
+    (tmp_path / "a.toml").write_text(f"{name} = {value!r}")
+    with pytest.raises(minilora.InputError) as error:
+        minilora.train(**{name: value})
+    messages = [refused("train", **{name: value}), refused("train", "a.toml"), str(error.value)]
+    assert len({message.split("but must be")[1].strip() for message in messages}) == 1
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_is_quick_because_it_needs_no_dependency(command):
+def test_help_needs_no_package_and_has_an_example_and_the_usual_flags_first(cli, command):
     script = tiny.ROOT / f"scripts/{command}.py"
     text = subprocess.check_output([sys.executable, "-S", script, "--help"], text=True)
     assert ("--model" in text) == (command != "compare")
     assert ("--lr" in text) == (command == "train")
+
+    _, _, *groups = re.split(r"^(?=\w[\w ,]+:$)", text, flags=re.MULTILINE)
+    flags = [re.findall(r"^  (--[\w-]+)", group, re.MULTILINE) for group in groups]
+    assert groups[0].startswith("the usual flags:") and max(map(len, flags)) <= 16
+    example = shlex.split(re.search(r"^example: minilora (.*)", text, re.MULTILINE)[1])
+    assert {word for word in example if word.startswith("--")} <= set(flags[0])
+    said = cli(*example, status=2, model="./none").err  # It gets as far as looking for its files.
+    assert "Not used" not in said or command == "compare"
+    assert "--help" not in said and "must be" not in said
+
+
+@pytest.mark.parametrize("way", ["checkout", "installed", "script"])
+def test_a_printed_command_starts_as_this_one_did(cli, model, data, monkeypatch, way):
+    words = ["--model", str(model()), "--data", str(data), "--steps", "1", "--output", "my run"]
+    plugins = {}
+    if way == "checkout":
+        argv = [str(tiny.ROOT / "scripts/train.py"), *words]
+        expected = [sys.executable, str(tiny.ROOT / "scripts/generate.py")]
+    elif way == "installed":
+        argv = ["/bin/minilora", "train", *words]
+        expected = ["minilora", "generate"]
+    else:
+        argv = ["my script.py", "train", "--teacher", "a b", *words, "--device", "cpu"]
+        argv += ["--dtype", "fp32"]
+        expected = [sys.executable, "my script.py", "generate", "--teacher", "a b"]
+        plugins = {"optimizer": lambda named, lr: torch.optim.SGD(named.values(), lr)}
+    monkeypatch.setattr(sys, "argv", argv)
+    printed = shlex.split(cli("train", *words, plugins=plugins).out.splitlines()[-1])
+    assert printed[: len(expected)] == expected
+    assert cli("generate", *printed[len(expected) :], max_new_tokens=1).out

@@ -10,13 +10,13 @@ import pytest
 import tiny
 import torch
 
-from minilora.errors import InputError
-from minilora.system import device, gpu_memory, torch_build
-from minilora.system.device import Device, card, choose_device, find_device
+from minilora import InputError
+from minilora.system import device, memory
+from minilora.system.device import Device, card, find_device
 from minilora.system.memory import GIB, is_out_of_memory
 from minilora.system.precision import DTYPES, choose_tf32
-from minilora.system.torch_build import Nvidia, choose_build
 from scripts import quickstart, random_model
+from scripts.quickstart import Nvidia, choose_build
 
 PASCAL, VOLTA, T4, ADA, BLACKWELL = (6, 1), (7, 0), (7, 5), (8, 9), (12, 0)
 
@@ -63,7 +63,7 @@ def mac(monkeypatch):
 )
 def test_the_build_of_torch(system, nvidia, index, uses_cards):
     build = choose_build(system, nvidia)
-    assert (build.variant, build.uses_cards) == (index, uses_cards)
+    assert build.variant == index
     assert ("update" in build.reason) == (nvidia is not None and not uses_cards)
 
 
@@ -78,22 +78,26 @@ def test_the_build_of_torch(system, nvidia, index, uses_cards):
 )
 def test_the_drivers_answer_is_read(tmp_path, monkeypatch, printed, expected):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert torch_build.ask_driver() is None
+    assert quickstart.ask_driver() is None
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{printed}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    assert torch_build.ask_driver() == expected
+    assert quickstart.ask_driver() == expected
 
 
-def test_a_card_that_torch_cannot_see_gets_its_install_line(monkeypatch, capsys):
-    answering(monkeypatch, device, ask_driver=Nvidia(591, [ADA]), best_kind="cpu")
-    answering(monkeypatch, torch.cuda, device_count=0)
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+def test_a_card_that_torch_cannot_see_gets_its_install_line(train, monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '591.57, 8.9'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(sys, "platform", "win32")
-    choose_device("cpu")
-    assert "nvidia-smi" not in capsys.readouterr().err
-    assert choose_device("auto").kind == "cpu" and "/whl/cu130" in capsys.readouterr().err
-    with pytest.raises(InputError, match="(?s)nvidia-smi is here.*cu130"):
-        choose_device("cuda")
+    answering(monkeypatch, torch.cuda, is_available=False, device_count=0)
+    answering(monkeypatch, torch.backends.mps, is_available=False)
+    train(device="cpu", dry_run=True)
+    assert "nvidia-smi" not in train.last.err
+    for name, status in (("auto", 0), ("cuda", 2)):
+        train(device=name, dry_run=True, status=status)
+        assert "nvidia-smi" in train.last.err
+        assert "pip install --force-reinstall torch" in train.last.err
 
 
 @pytest.mark.parametrize("works", [True, False])
@@ -109,10 +113,9 @@ def test_the_set_up_installs_that_build_and_says_what_it_does(monkeypatch, tmp_p
 
     (tmp_path / "pyproject.toml").write_bytes((tiny.ROOT / "pyproject.toml").read_bytes())
     monkeypatch.setattr(quickstart, "ROOT", tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(subprocess, "run", run)
     answering(monkeypatch, subprocess, call=0)
-    answering(monkeypatch, torch_build, ask_driver=Nvidia(580, [PASCAL]))
+    answering(monkeypatch, quickstart, ask_driver=Nvidia(580, [PASCAL]))
     if works:
         quickstart.environment()
     else:
@@ -123,7 +126,7 @@ def test_the_set_up_installs_that_build_and_says_what_it_does(monkeypatch, tmp_p
 
 
 def test_the_choice_of_build_needs_no_package():
-    command = [sys.executable, "-S", "-c", "import minilora.system.torch_build"]
+    command = [sys.executable, "-S", "-c", "import scripts.quickstart"]
     assert subprocess.call(command, cwd=tiny.ROOT) == 0
 
 
@@ -155,31 +158,53 @@ def test_a_3b_model_fits_a_16_gb_mac_with_no_quantisation(mac, cli, data, tmp_pa
     assert "With --dtype bf16 it needs" in cli("train", status=2, **flags).err
 
 
-@pytest.mark.parametrize(
-    ("kind", "system", "cap", "asked", "expands"),
-    [
-        ("cuda", "linux", None, 3 * GIB, True),
-        ("cuda", "win32", 8 * GIB, 3 * GIB, False),
-        ("cuda", "wsl", 8 * GIB, 3 * GIB, False),
-        ("mps", "darwin", 8 * GIB, 3 * GIB, False),
-        ("cpu", "linux", None, None, False),
-    ],
-)
-def test_the_allocator(kind, system, cap, asked, expands):
-    described = Device(kind, memory=8 * GIB, system=system)
-    assert gpu_memory.choose_cap(described, None)[0] == cap
-    assert gpu_memory.choose_cap(described, 3)[0] == asked
-    assert gpu_memory.takes_expandable_segments(described) == expands
-
-
-def test_a_cards_cap_holds_for_the_run_and_no_longer(cards, monkeypatch):
-    fractions = []
+@pytest.fixture
+def allocator(cards, monkeypatch):
+    """All that a card's allocator is told. The process holds 1 GiB, and may take 0.9 of all."""
+    told = []
     answers = {"get_per_process_memory_fraction": 0.9, "memory_allocated": GIB}
     answering(monkeypatch, torch.cuda, **answers, reset_peak_memory_stats=None)
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
-    with pytest.raises(KeyError), gpu_memory.managing_memory(Device("cuda", system="win32"), 12):
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", told.append)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", told.append, raising=False)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    return told
+
+
+def capped_at(gib):
+    return [pytest.approx((1 + gib - 0.3) / 24), 0.9]
+
+
+@pytest.mark.parametrize(
+    ("kind", "system", "max_memory", "expected"),
+    [
+        ("cuda", "linux", None, ["expandable_segments:True"]),
+        ("cuda", "linux", 3, ["expandable_segments:True", *capped_at(3)]),
+        ("cuda", "win32", None, capped_at(8)),
+        ("cuda", "win32", 3, capped_at(3)),
+        ("cuda", "wsl", None, capped_at(8)),
+        ("cpu", "linux", 3, []),
+    ],
+)
+def test_the_allocator_is_set_up_for_the_run_and_no_longer(
+    allocator, kind, system, max_memory, expected
+):
+    described = Device(kind, memory=8 * GIB, system=system)
+    with pytest.raises(KeyError), memory.managing_memory(described, max_memory):
         raise KeyError
-    assert fractions == [pytest.approx((13 - gpu_memory.OUTSIDE_THE_ALLOCATOR / GIB) / 24), 0.9]
+    assert allocator == expected
+
+
+def test_segments_stay_fixed_if_the_driver_or_the_user_wants_that(allocator, monkeypatch):
+    def unsupported(*_, **__):
+        raise RuntimeError("CUDA driver error: operation not supported")
+
+    monkeypatch.setattr(torch, "empty", unsupported)
+    for _ in range(2):
+        with memory.managing_memory(Device("cuda"), None):
+            monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:128")
+    assert allocator == ["expandable_segments:True", "expandable_segments:False"]
 
 
 def test_a_mac_is_capped_gives_its_cache_back_and_remembers_its_peak(mac, monkeypatch):
@@ -188,10 +213,10 @@ def test_a_mac_is_capped_gives_its_cache_back_and_remembers_its_peak(mac, monkey
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held[-1])
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: held.append(2 * GIB))
     answering(monkeypatch, torch.mps, current_allocated_memory=GIB)
-    with gpu_memory.managing_memory(find_device("mps")[0], None):
+    with memory.managing_memory(find_device("mps")[0], None):
         for _ in range(2):
-            gpu_memory.share_with_the_system("mps")
-        assert held == [7 * GIB, 2 * GIB] and gpu_memory.peak_memory("mps") == 7 * GIB
+            memory.share_with_the_system("mps")
+        assert held == [7 * GIB, 2 * GIB] and memory.peak_memory("mps") == 7 * GIB
     assert fractions == [1.0, 1.7]
 
 

@@ -9,12 +9,12 @@ import shutil
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 import tiny
 from tiny import STORED
 
 import minilora
-from minilora.formats.run_folder.claim import Request, claim
 
 WEIGHTS = "adapter_model.safetensors"
 HELD_OUT = {"eval_fraction": 0.2, "eval_every": 2}
@@ -37,7 +37,7 @@ def test_earlier_results_are_kept_until_a_run_is_sure_to_start(train):
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_overwrite_removes_our_files_and_only_those(train, cli, data, listed):
-    run = train(report_to="tensorboard", add_tokens="<new>", **HELD_OUT)
+    run = train(report_to="tensorboard" if listed else None, add_tokens="<new>", **HELD_OUT)
     if not listed:  # as after `cp -r run/* elsewhere`
         (run / ".minilora-files.json").unlink()
         (run / ".minilora-best.json").unlink()
@@ -69,7 +69,9 @@ def test_a_tokenizer_beside_an_adapter_is_not_mistaken_for_its_own(train, previe
     assert preview(data, adapter=run) == preview(data)
 
 
-@pytest.mark.parametrize("mode", [{}, {"overwrite": True}, {"resume": True}], ids=str)
+@pytest.mark.parametrize(
+    "mode", tiny.first_quick([{"overwrite": True}, {"resume": True}, {}]), ids=str
+)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -84,11 +86,12 @@ def test_a_tokenizer_beside_an_adapter_is_not_mistaken_for_its_own(train, previe
     ],
 )
 def test_a_taken_name_is_refused_before_any_weights_are_read(
-    train, tmp_path, monkeypatch, name, flags, mode
+    train, copy, tmp_path, name, flags, mode
 ):
-    monkeypatch.delattr("minilora.loading.skeleton.Base")
+    base = copy()
+    (base / "model.safetensors").write_bytes(b"damaged")
     theirs = tiny.write_files(tmp_path / "run", name)
-    train(output=tmp_path / "run", status=2, **flags | mode)
+    train(model=base, output=tmp_path / "run", status=2, **flags | mode)
     assert f"{tmp_path / 'run' / name} is not " in train.last.err
     assert tiny.contents(tmp_path / "run") == theirs
     assert not list((tmp_path / "run").glob(".*"))
@@ -104,7 +107,7 @@ def test_a_file_that_the_user_edited_is_theirs(train):
     for name in (WEIGHTS, "loss.svg", "run.toml"):
         theirs = tiny.write_files(run, name)
         train(output=run, overwrite=True, status=2)
-        assert f"{run / name} has changed since" in train.last.err
+        assert f"{run / name} is not one of" in train.last.err
         assert tiny.contents(run).items() >= theirs.items()
         (run / name).unlink()
 
@@ -114,7 +117,7 @@ def test_other_weights_in_best_keep_the_files_that_they_need(train):
     shutil.copy(train(seed=1) / WEIGHTS, run / "best")
     before = tiny.contents(run)
     train(output=run, overwrite=True, status=2)  # which would write no best/, and clear the old one
-    assert f"{run / 'best' / WEIGHTS} has changed" in train.last.err
+    assert f"{run / 'best' / WEIGHTS} is not one of" in train.last.err
     assert tiny.contents(run) == before
 
 
@@ -185,7 +188,7 @@ def test_nothing_is_removed_or_replaced_through_a_link(train, at_step, tmp_path)
     (run / "checkpoint").symlink_to(tmp_path / "elsewhere")
     train(output=run, resume=True, **HELD_OUT)  # checkpoints may live on a larger disk
     train(output=run, overwrite=True, status=2)
-    assert f"{run / 'checkpoint'} is a link" in train.last.err
+    assert f"{run / 'checkpoint'} is not a plain folder" in train.last.err
     minilora.load(adapter=train(), device="cpu").save(run, overwrite=True)
     assert os.listdir("elsewhere") == ["state.pt"]
 
@@ -201,18 +204,14 @@ def test_a_list_that_reaches_outside_or_is_damaged_is_refused(train, data, chang
     assert len(tiny.losses(train(output=run, overwrite=True, steps=2, **HELD_OUT))) == 2
 
 
-def test_an_adapters_record_cannot_steer_a_command(train, cli, refused, data):
-    victim, downloaded = train(), train(quant="int8", system="Be brief.")
+def test_an_adapters_record_cannot_steer_a_command(train, refused):
+    victim, downloaded = train(), train()
     before = tiny.contents(victim)
     record = json.loads((downloaded / "minilora.json").read_text())
     steering = {"output": str(victim), "overwrite": True, "eval-data": "secret.jsonl", "lr": 9}
     tiny.edit_json(downloaded / "minilora.json", settings=record["settings"] | steering)
-    assert "needs --adapter DIR to read, and --output" in refused("merge", adapter=downloaded)
-    assert "holds earlier results" in refused("train", adapter=downloaded, output=victim)
-    result = cli("train", adapter=downloaded, data=data, steps=1)
-    assert "sets 'output', 'overwrite', 'eval_data', 'lr'. That is ignored" in result.err
-    (settings,) = (path.read_text() for path in Path("runs").glob("*/run.toml"))
-    assert all(line in settings for line in ('"int8"', '"Be brief."', "lr = 0.009"))
+    for command in ("merge", "train"):
+        assert "minilora.json does not take output" in refused(command, adapter=downloaded)
     assert tiny.contents(victim) == before
     for damage in ({"settings": 5}, {"settings": {}, "date": "last week"}):
         tiny.edit_json(downloaded / "minilora.json", **damage)
@@ -224,14 +223,30 @@ def test_a_copied_run_toml_never_touches_the_original(train, cli, refused, at_st
     original = train(status=1)
     before = tiny.contents(original)
     copy = shutil.copytree(original, tmp_path / "copy")
+    assert "Resuming after step 2" in cli("train", "copy/run.toml", resume=True).err
+    assert len(tiny.losses(copy)) == 4
+    cli("train", "copy/run.toml", overwrite=True, steps=3)
+    assert len(tiny.losses(copy)) == 3
+    cli("train", "copy/run.toml")
+    assert len(list(Path("runs").glob("*/run.toml"))) == 1
     shutil.copy(original / "run.toml", "run.toml")
-    for file in ("copy/run.toml", "run.toml"):
-        assert "Add --output" in refused("train", file, overwrite=True)
-    edited = Path("run.toml").read_text() + "overwrite = true\n"
+    assert "run.toml is not one of" in refused("train", "run.toml", overwrite=True)
+    assert tiny.contents(original) == before
+
+
+def test_a_copy_of_an_older_run_toml_still_names_the_original(train, cli, refused, tmp_path):
+    original = train()
+    with open(original / "run.toml", "a") as file:
+        file.write(f"output = '{original}'\n")
+    before = tiny.contents(original)
+    shutil.copytree(original, "copy")
+    for mode in ("overwrite", "resume"):
+        assert "Add --output" in refused("train", "copy/run.toml", **{mode: True})
+    edited = (original / "run.toml").read_text() + "overwrite = true\n"
     Path("run.toml").write_text(edited, encoding="utf-16", newline="\r\n")  # as Notepad can save it
     assert "Add --output" in refused("train", "run.toml")
-    assert "Resuming after step 2" in cli("train", "copy/run.toml", resume=True).err
-    assert len(tiny.losses(copy)) == 4 and tiny.contents(original) == before
+    cli("train", output="copy", resume=True)
+    assert tiny.contents(original) == before
     cli("train", "run.toml", output=original, steps=3)
     assert len(tiny.losses(original)) == 3
 
@@ -243,19 +258,11 @@ def test_a_hand_written_file_still_overwrites_the_output_that_it_names(cli, mode
         assert len(tiny.losses(tmp_path / "out")) == steps
 
 
-def test_runs_started_in_one_second_get_a_folder_each(monkeypatch):
-    monkeypatch.setattr(time, "strftime", lambda _: "noon")
-    real, rivals = os.mkdir, [Path("runs/tiny-noon-2")]
-
-    def mkdir(path, *rest):
-        """Another process gets there first, after any look at whether the name is free."""
-        if rivals and Path(path) == rivals[0]:
-            real(rivals.pop())
-        real(path, *rest)
-
-    monkeypatch.setattr(os, "mkdir", mkdir)
-    with claim(Request(None, "tiny")) as first, claim(Request(None, "tiny")) as second:
-        assert [first.path.name, second.path.name] == ["tiny-noon", "tiny-noon-3"]
+def test_runs_started_in_one_second_get_a_folder_each(train, monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda *_: "noon")
+    for steps in (1, 2):
+        train(output=None, steps=steps)
+    assert [len(tiny.losses(run)) for run in sorted(Path("runs").iterdir())] == [1, 2]
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_model_is_read(refused, data):
@@ -263,7 +270,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_model_is_read(ref
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    with claim(Request("run", "tiny")):
+    with filelock.FileLock("run/.minilora-lock"):
         train(output="run", resume=True, status=2)
         assert "Another run" in train.last.err
     assert tiny.losses(train(output=tmp_path / "run"))
