@@ -8,8 +8,8 @@ import pytest
 import tiny
 from chats import assistant, chat, user
 
-from minilora.data import encode
-from minilora.data.tokenizer import Tokenizer
+from minilora.chat import encode
+from minilora.chat.tokenizer import Tokenizer
 from minilora.system import disk
 
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -121,7 +121,7 @@ def test_what_is_cut_is_not_tokenised_and_changes_no_token(
 def test_a_text_with_no_line_ends_goes_in_stretches(preview, monkeypatch):
     rows = [{"text": "yes es: " * 100}]
     expected = preview(rows)
-    monkeypatch.setattr(encode, "STRETCH", 30)
+    monkeypatch.setattr(encode, "CHUNK", 30)
     monkeypatch.setattr(encode, "LONGEST_LINE", 20)
     assert preview(rows) == expected
     assert max(map(len, encode.cut_into_stretches("a" * 500))) == 50

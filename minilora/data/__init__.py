@@ -1,1 +1,1 @@
-"""Files -> rows -> conversations -> text -> examples."""
+"""Files -> rows -> conversations, and the examples that are made of them."""

@@ -1,31 +1,45 @@
-"""From the files of --data to open sources of rows, each with its shape."""
+"""Open files -> examples or prompts, one row at a time, with every row accounted for."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, islice
 
+from tqdm import tqdm
+
+from minilora.chat.built_in import LITERAL
+from minilora.chat.conversation import Conversation, Escape, Remarks, Shared
+from minilora.chat.encode import Encoder, Record, Skip, stable_hash
+from minilora.chat.format import Format
+from minilora.chat.tokenizer import BREAK, Tokenizer, readable
+from minilora.chat.values import map_leaves
 from minilora.core.batch import Example
-from minilora.data import dialects
-from minilora.data.advice import KeepsFormat, could_matter, unknown_shape, would_be_lost
-from minilora.data.conversation import Conversation, Escape, Events
-from minilora.data.dialects import Shape, detect
-from minilora.data.files import SAMPLE, FindResults, find_files
-from minilora.data.row import Row, column, listed
-from minilora.data.rows import FileRules, make_row, read_rows
-from minilora.data.shapes import read_row, start_of_text, with_lists, without_answer
-from minilora.data.splits import Want
+from minilora.data.dialects import USE_TEMPLATES, Shape, detect, sides_of
+from minilora.data.examples import Examples, RowCounts
+from minilora.data.files import Split
+from minilora.data.readers import make_row
+from minilora.data.rows import Row, column, listed, naming
+from minilora.data.shapes import (
+    check_marks,
+    check_nothing_lost,
+    parse_turns,
+    read_row,
+    unused_columns,
+    without_answer,
+)
 from minilora.data.templates import RowTemplate, Templates
-from minilora.errors import InputError
+from minilora.errors import InputError, did_you_mean
 from minilora.system.disk import Json
-from minilora.system.messages import chose, note
+from minilora.system.messages import note
 
-
-class Grouping(NamedTuple):
-    """An objective's say in how rows are read."""
-
-    rows: Callable[[Json], list[Json]] | None = None  # its own rows for each row of a file
-    reason_to_skip: Callable[[list[Example]], str | None] | None = None
+# It starts with the header of a turn, and ends by inviting the assistant's.
+RENDERED = re.compile(
+    r"""\s*(<[^<>\s]+>\s*){0,3} (\[INST\] | <[^<>\s]+>(system|user) | <[|｜](system|user))
+    .* (\[/INST\] | [>|｜](assistant|model)\b).{0,40}\Z""",
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -33,163 +47,267 @@ class Reading:
     """How rows are to be read."""
 
     templates: Templates
-    answers: bool = True  # Rows to generate from need none.
-    grouping: Grouping = Grouping()
-    encoding: str | None = None
-    keeps_format: KeepsFormat = list
-    ignored: tuple[str, ...] = ()  # columns
-    checks_unused: bool = True  # Templates, or an objective of the user's, choose their columns.
-
-    def detect(self, columns: Json) -> Shape | None:
-        return detect(columns, self.templates, self.answers)
+    split: Split
+    answers: bool  # Rows to generate from need none.
+    ignored: tuple[str, ...]  # columns
+    checks_unused: bool  # Templates, or an objective of the user's, choose their own columns.
+    expand: Callable[[Json], list[Json]] | None  # the objective's rows for each row of a file
+    reason_to_skip: Callable[[list[Example]], str | None] | None
 
     def fits(self, names: Iterable[str]) -> int:
         columns = dict.fromkeys(names)
-        if self.grouping.rows and dialects.sides_of(columns):
-            return len(dialects.SIDES)
-        shape = self.detect(columns)
+        if self.expand and sides_of(columns):
+            return 2
+        shape = detect(columns, self.templates, self.answers)
         return len(set(shape.columns)) if shape else 0
 
-    def read(self, row: Row, shape: Shape, escape: Escape, events: Events) -> Conversation | str:
-        found = read_row(row, shape, escape, events)
-        unused = unused_columns(row, shape) if self.checks_unused else []
-        lost = [name for name in unused if could_matter(name, row, found)]
-        if lost:
-            raise would_be_lost(lost, row, shape, self.keeps_format)
-        return found
-
-    def read_prompt(self, row: Row, shape: Shape, escape: Escape) -> Conversation | str:
-        """A row without its last answer, for generation."""
-        if isinstance(shape.text, RowTemplate):
-            return start_of_text(row, shape.text)
-        content = self.read(row, replace(shape, answer=None), escape, [])
-        return content if isinstance(content, str) else without_answer(content)
-
-
-@dataclass
-class Source:
-    """An open file. Its shape is that of its first row."""
-
-    reading: Reading
-    shape: Shape
-    first: Row
-    entries: Iterator["Entry"]
-    want: Want = Want.TRAINING
+    def with_members(self, row: Row) -> tuple[Row, list[Row]]:
+        """A row, and the rows to make examples of. Most give only themselves."""
+        for name in self.ignored:
+            row.pop(column(name), None)
+        members = [row]
+        if self.expand:
+            with naming(row):
+                given = expanded(row, self.expand)
+            members = [make_row(row, value) for value in given]
+        if not any(self.templates):
+            for member in members:
+                parse_turns(member)
+        return row, members
 
 
-class Entry(NamedTuple):
-    """A row of a file, and the rows that it gives. Most give only themselves."""
-
-    row: Row
-    members: list[Row]
-    events: Events
-
-
-def open_files(
-    paths: Sequence[str], reading: Reading, find_results: FindResults, want: Want = Want.TRAINING
-) -> list[Source]:
-    sources = []
-    rules = FileRules(reading.fits, want, reading.encoding)
-    for name, path in find_files(paths, find_results, want).items():
-        source = open_rows(read_rows(name, path, rules), reading)
-        source.want = want
-        sources.append(source)
-
-        shape = source.shape
-        optional = [column for column in shape.optional if column in source.first.columns]
-        used = ", ".join(dict.fromkeys(shape.columns + optional))
-        reason = f"{shape.name}, from {used}"
-        if reading.grouping.rows:
-            reason = f"{used}, as the objective gives them"
-        unused = unused_columns(source.first, shape)
-        if unused:
-            reason += f"; not used: {', '.join(map(shown_name, unused))}"
-        shown = "the bundled, model-written sample" if path == SAMPLE else name
-        chose("held-out data" if want is Want.HELD_OUT else "data", shown, reason)
-        if dialects.sides_of(unused) and reading.answers:
-            note("To train on the preference for chosen over rejected, add --objective dpo.")
-    return sources
-
-
-def shown_name(name: str) -> str:
-    return name if name.isprintable() else repr(name)
-
-
-def unused_columns(row: Row, shape: Shape) -> list[str]:
-    used = {*shape.columns, *shape.optional}
-    if str(row.columns.get(dialects.VERDICT)).lower() in ("true", "false"):
-        used.add(dialects.VERDICT)
-    return [name for name in row.columns if name not in used]
-
-
-def open_rows(rows: Iterator[Row], reading: Reading) -> Source:
-    entries = (Entry(row, members_of(row, reading), []) for row in rows)
-    read = []
-    for entry in entries:
-        read.append(entry)
-        if entry.members:
-            break
-    else:
-        raise InputError(f"{read[0].row.file}: the objective gives nothing for any row. Check it.")
-    first = read[-1].members[0]
-    shape = reading.detect(first.columns)
-    if shape is None:
-        raise unknown_shape(first, reading.templates, reading.keeps_format)
-    return Source(reading, shape, first, chain(read, entries))
-
-
-def members_of(row: Row, reading: Reading) -> list[Row]:
-    for name in reading.ignored:
-        row.columns.pop(column(name), None)
-    expand = reading.grouping.rows
-    members = expanded(row, expand) if expand else [row]
+def expanded(row: Row, expand: Callable[[Json], list[Json]]) -> list[Json]:
     try:
-        return members if any(reading.templates) else list(map(with_lists, members))
-    except InputError as error:
-        raise row.error(str(error)) from None
-
-
-def expanded(row: Row, expand: Callable[[Json], list[Json]]) -> list[Row]:
-    try:
-        given = expand(row.columns)
+        given = expand(row)
     except KeyError as error:
-        raise row.error(
-            f"the objective needs the column {error}, and the columns are {listed(row.columns)}. "
-            "Add it, or rename one."
+        raise InputError(
+            f"the objective needs the column {error}, and the columns are {listed(row)}. Add it, "
+            "or rename one."
         ) from None
-    except InputError as error:
-        raise row.error(str(error)) from None
     if not isinstance(given, list | tuple):
-        raise row.error(f"the objective gives a {type(given).__name__}. Return a list of rows.")
-    return [make_row(row.file, row.number, row.line, value) for value in given]
+        raise InputError(f"the objective gives a {type(given).__name__}. Return a list of rows.")
+    return given
 
 
-def each_entry(sources: list[Source]) -> Iterator[tuple[Entry, Source]]:
-    for source in sources:
-        first_columns = source.first.columns.keys()
-        seen = set(first_columns)
-        for entry in source.entries:
-            for row in entry.members:
-                if row.columns.keys() == first_columns:
-                    continue
-                check_same_shape(row, source)
-                seen |= row.columns.keys()
-                for name in unused_columns(row, source.shape):
-                    if name not in first_columns:
-                        entry.events.append(f"with the column {name[:80]!r}, which is not used")
-            yield entry, source
+class DataFile:
+    """An open file. Its shape is that of its first row, and its rows can be gone through once."""
+
+    def __init__(self, name: str, rows: Iterable[Row], reading: Reading) -> None:
+        self.reading = reading
+        rest = map(reading.with_members, rows)
+        read = []
+        for row, members in rest:
+            read.append((row, members))
+            if members:
+                break
+        else:
+            raise InputError(f"{name} has no rows to use. Add some, or check the objective.")
+        self.rows = chain(read, rest)
+        self.first = members[0]
+        shape = detect(self.first, reading.templates, reading.answers)
+        if shape is None:
+            raise self.unknown_shape()
+        self.shape: Shape = shape
+
+    def __iter__(self) -> Iterator[tuple["DataFile", Row, list[Row]]]:
+        seen = set(self.first)
+        for row, members in self.rows:
+            for member in members:
+                if member.keys() != self.first.keys():
+                    self.check_same_shape(member)
+                    seen.update(member)
+            yield self, row, members
         # A column that no row has is a misspelling, not an optional field.
-        reading = source.reading
-        if reading.answers and not seen.issuperset(source.shape.columns):
-            raise unknown_shape(source.first, reading.templates, reading.keeps_format)
+        if self.reading.answers and not seen.issuperset(self.shape.columns):
+            raise self.unknown_shape()
+
+    def check_same_shape(self, row: Row) -> None:
+        """Rows may differ in their optional columns, but not in the prompt's and the answer's."""
+        shape = detect(row, self.reading.templates, self.reading.answers)
+        needed = 2 if self.reading.answers and not self.shape.chat else 1
+        if shape is None or shape.columns[:needed] != self.shape.columns[:needed]:
+            raise InputError(
+                f"{row.place}: its columns are {listed(row)}, but the first row's are "
+                f"{listed(self.first)}. Give all rows of a file one shape."
+            )
+
+    def unknown_shape(self) -> InputError:
+        row = self.first
+        problem = f"are no known shape. Rename them, as to prompt and response. {USE_TEMPLATES}"
+        if sides_of(row):
+            problem = "hold a pair of answers. To train on that preference, add --objective dpo."
+        if "input_ids" in row:
+            problem = "hold token ids, and pre-tokenised rows are not read. Give their text."
+        for template in filter(None, self.reading.templates):
+            for name in set(template.columns) - row.keys():
+                guess = did_you_mean(name, map("{{{}}}".format, row))
+                problem = (
+                    f"lack {name!r}, which the template needs. {guess}Fix the template. To drop "
+                    "one that an adapter brings, give its flag an empty text."
+                )
+        return InputError(f"{row.place}: the columns {listed(row)} {problem}")
+
+    def read(self, row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conversation | str:
+        content = read_row(row, shape, escape, remarks)
+        if self.reading.checks_unused:
+            check_nothing_lost(row, shape, content)
+        return content
+
+    def read_prompt(self, row: Row, form: Format) -> tuple[str, Conversation | str]:
+        """A row without its last answer: as the user wrote it, and as the format takes it."""
+        shape = self.shape
+        if isinstance(shape.text, RowTemplate):
+            content: Conversation | str = shape.text.start(row)
+        else:
+            content = self.read(row, replace(shape, answer=None), form.escape, [])
+        if isinstance(content, Conversation):
+            content = without_answer(content)
+            return readable(content.turns[-1].text), content
+        if form.answer_after:
+            content = "".join(content.rpartition(form.answer_after)[:2]) or content
+        if shape.text == "text" and not form.is_plain_text:  # The adapter learnt to answer it.
+            return content, Conversation([form.user_turn(content)])
+        return content, content
+
+    def encode(self, row: Row, encoder: Encoder, remarks: Remarks) -> list[Record]:
+        shape = self.shape
+        form = encoder.form
+        check_marks(row, shape, self.reading.split)
+        for name in unused_columns(row, shape):
+            if name not in self.first:  # Those of the first row were named at the start.
+                remarks.append(f"with the column {name[:80]!r}, which is not used")
+        content = self.read(row, shape, form.escape, remarks)
+        if isinstance(content, str):
+            check_round_trip(row, content, form.tokenizer, remarks)
+            return encoder.encode_text(content, remarks)
+
+        turns = content.turns
+        is_asked = any(turn.text.strip() for turn in turns if turn.role == "user")
+        if not (is_asked or shape.chat or shape.has_turns):
+            raise Skip("no prompt or text")
+        is_literal = LITERAL in form.source
+        prompt = turns[0].text if shape.prompt else ""
+        if RENDERED.match(readable(prompt)) and (BREAK in prompt or not is_literal):
+            raise InputError(
+                "its prompt has been through a chat template already. Give the bare question, or "
+                "to train it just as it is, add:\n"
+                f"  --prompt-template {shlex.quote(f'{{{shape.columns[0]}}}')} --chat-template none "
+                "--trust-special-tokens"
+            )
+        records = encoder.encode_chat(content, remarks)
+        has_several_turns = len(content.with_system(form.shared.system or form.system).turns) > 3
+        if is_literal and has_several_turns and not any(self.reading.templates):
+            raise InputError(
+                "it has several turns, and this format would join them with no roles. Add "
+                "--chat-template none for ### User / ### Assistant turns, or give a chat template."
+            )
+        check_round_trip(row, turns[-1].text, form.tokenizer, remarks)
+        return records
+
+    def groups_of(
+        self, row: Row, members: list[Row], encoder: Encoder, remarks: Remarks
+    ) -> list[list[Record]]:
+        if not members:
+            raise Skip("the objective gives no rows for it")
+        cells = "\0".join(str(cell)[:65536] for cell in row.values())
+        row_hash = stable_hash(cells.encode(errors="replace"))
+        records = [record for member in members for record in self.encode(member, encoder, remarks)]
+        # An objective counts on getting exactly one example for each row that it gave.
+        if len(records) > len(members) > 1:
+            raise Skip(
+                "one of the objective's rows would become several examples, as a long text does, "
+                "or a chat whose template rewrites earlier turns. For that, give another "
+                "--chat-template, or --train-on last"
+            )
+        judge = self.reading.reason_to_skip
+        if judge and (reason := judge([record.example for record in records])):
+            raise Skip(reason)
+
+        # The examples of one row, such as the blocks of a long text, must be told apart.
+        for number, record in enumerate(records, row_hash):
+            record.row_hash = number % 2**64
+            if encoder.keeps_text:
+                record.place = row.place
+        return [records] if len(members) > 1 else [[record] for record in records]
 
 
-def check_same_shape(row: Row, source: Source) -> None:
-    """Rows may differ in their optional columns, but not in the prompt's and the answer's."""
-    shape = source.reading.detect(row.columns)
-    needed = 2 if source.reading.answers and not source.shape.chat else 1
-    if shape is None or shape.columns[:needed] != source.shape.columns[:needed]:
-        raise row.error(
-            f"its columns are {listed(row.columns)}, but the first row's are "
-            f"{listed(source.first.columns)}. Give all rows of a file one shape."
+def check_round_trip(row: Row, text: str, tokenizer: Tokenizer, remarks: Remarks) -> None:
+    """Some tokenizer files double spaces, or lose letters. The model would then learn that."""
+    if row.number < 1000 or row.number % 256 == 0:  # Decoding is slow.
+        sample = tokenizer.spelling.split(readable(text[:2000]))[0].strip()
+        if tokenizer.decode(tokenizer.encode(sample)).strip() != sample:
+            remarks.append(
+                "or more with text that this tokenizer changes; Warning: read it in `preview`, and "
+                "if it is wrong, give another --tokenizer"
+            )
+
+
+def read_examples(files: list[DataFile], encoder: Encoder, max_rows: int | None) -> Examples:
+    groups = []
+    rows_with: dict[str, list[object]] = defaultdict(list)  # for each remark
+    rows = tqdm(islice(chain(*files), max_rows), "tokenising", unit=" rows", delay=1, disable=None)
+    read = 0
+    for file, row, members in rows:
+        read += 1
+        remarks: Remarks = []
+        try:
+            with naming(row):
+                groups += file.groups_of(row, members, encoder, remarks)
+        except Skip as reason:
+            remarks = [f"skipped: {reason}"]
+        for remark in dict.fromkeys(remarks):
+            rows_with[remark].append(f"{row.file}:{row.number}" if files[1:] else row.number)
+
+    lines = []
+    # Unused fields come last, since only they can be too many to show.
+    for remark in sorted(rows_with, key=lambda remark: remark.endswith("not used"))[:30]:
+        count = len(rows_with[remark])
+        shown = ", ".join(map(str, rows_with[remark][:5])) + ", ..." * (count > 5)
+        lines.append(f"{count:,} {remark} (row{'s' * (count > 1)} {shown})")
+    if not groups:
+        raise InputError(
+            f"{row.file}: no row is left to use: {'; '.join(lines)}. Mend the rows, or give flags "
+            "that suit them, such as another --max-length."
         )
+
+    def total(start: str) -> int:
+        return sum(len(rows_with[remark]) for remark in rows_with if remark.startswith(start))
+
+    counts = RowCounts(read, total("skipped"), total("cut"), total("skipped: longer"))
+    shared = encoder.shared and Shared(**map_leaves(vars(encoder.shared), str, readable))
+    examples = Examples(groups, counts, shared)
+    lengths = examples.lengths()
+    summary = (
+        f"rows          {read:,} read: {len(lengths):,} examples, {sum(lengths):,} tokens, "
+        f"{examples.trained_tokens():,} trained; {counts.cut:,} cut, {counts.skipped:,} skipped, "
+        f"{len(lengths) - len(set(examples.token_hashes())):,} duplicates"
+    )
+    note("\n              ".join([summary, *lines]))
+    return examples
+
+
+# SHIM: all from here on
+Source = DataFile
+Grouping = __import__("collections").namedtuple("Grouping", "rows reason_to_skip")
+
+
+def open_rows(rows, reading):  # type: ignore
+    return rows
+
+
+def each_entry(files):  # type: ignore
+    for file, row, _ in chain(*files):
+        yield __import__("types").SimpleNamespace(row=row), file
+
+
+def old_read_prompt(self, row, shape, escape):  # type: ignore
+    if isinstance(shape.text, RowTemplate):
+        return shape.text.start(row)
+    shape = replace(shape, answer=None)
+    content = read_row(row, shape, escape, [])
+    if self.checks_unused:
+        check_nothing_lost(row, shape, content)
+    return content if isinstance(content, str) else without_answer(content)
+
+
+Reading.read_prompt = old_read_prompt  # type: ignore

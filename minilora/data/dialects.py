@@ -4,12 +4,12 @@ All names are in lower case, as a row's are once it is read.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from minilora.data.row import column
+from minilora.data.rows import column
 from minilora.data.templates import RowTemplate, Templates
 from minilora.system.disk import Json
 
@@ -18,13 +18,13 @@ from minilora.system.disk import Json
 CHATS = ("messages", "conversations")
 # These are everyday words too, so they count only when they hold a list.
 OTHER_CHATS = ("conversation", "contents", "dialog", "dialogue", "chat", "turns")
+ALL_CHATS = CHATS + OTHER_CHATS
 PROMPTS = ("instruction", "prompt", "question", "human", "user")
 EXTRAS = ("input", "context")
 ANSWERS = ("output", "response", "completion", "answer", "assistant")
 LABELS = ("label", "category", "class", "intent", "sentiment")  # the answer to a `text`
 SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig")
-HISTORY = "history"
 SPLITS = ("split", "data_split", "subset", "set", "partition", "fold")  # as in "train" or "test"
 # The two sides of a preference: `chosen` and `rejected`, or such as `preferred_output`.
 KIND = "(response|answer|output|completion|message|conversation|text)s?"
@@ -45,10 +45,11 @@ ASKERS = (*PROMPTS, "input")
 ANSWERERS = (*ANSWERS, "gpt", "bot")
 
 # These stand in a row or in a turn.
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates know these.
-REASONING = (*REASONING_FIELDS, "thought", "rationale", "chain_of_thought", "cot", "complex_cot")
+REASONING = (
+    "reasoning_content", "reasoning", "thinking", "thought", "rationale", "chain_of_thought", "cot",
+    "complex_cot",
+)
 MARKS = ("weight", "loss_weight", "train", "loss", "kto_tag")  # 0 or false: not to be trained
-VERDICT = "label"  # false: not to be trained. A 0 may be that, or a class.
 
 ROLES = {
     "system": "system", "developer": "system",
@@ -79,6 +80,38 @@ NAMES = {
 }
 # fmt: on
 
+# An unused column is known by the last word of its name. These only say where a row comes from.
+ABOUT_THE_ROW = re.compile(
+    r"""(.*[^a-z])?
+    ( (q|u|uu|gu|p)?id | idx | index | key | hash | sha | no | num | number | row | line | unnamed
+    | source | origin | dataset | corpus | dump | url | link | file | filename | path | page
+    | title | author | annotator | model | generator | licen[cs]e | version | meta | metadata
+    | date | time | timestamp | year | at | created | updated | score | count | length
+    | split | subset | set | partition | fold
+    )s?[^a-z]* | [^a-z]* | lang | language | __index_level_0__ | parallel_tool_calls | tool_choice
+    """,
+    re.VERBOSE,
+)
+# These hold a further answer or a class. Beside a plain text, that may be the very thing to learn.
+ABOUT_THE_ANSWER = re.compile(
+    r"""(.*[^a-z])?
+    ( output | response | completion | answer | assistant | reply | solution | translation | summary
+    | label | labels | category | class | intent | sentiment | target | targets | outputs | tgt
+    | ref | reference | chosen | preferred | expected | gold | pair
+    | rejected | wrong | incorrect | bad | negative | distractor
+    | topic | subject | domain | tag | type | kind | level | difficulty | rating | quality
+    | note | comment | remark
+    )s?([^a-z]+[a-z]?)? | (response|output|completion|chosen|rejected)[^a-z].*
+    """,
+    re.VERBOSE,
+)
+CHOICES = re.compile(r".*(option|choice|ending|candidate).*|(op|ans|answer)?[^a-z]?[a-e]")
+
+USE_TEMPLATES = (
+    "To choose the columns yourself, name them as in --prompt-template '{a}\\n{b}' "
+    "--response-template '{c}', and keep a chat model's format with --chat-template model."
+)
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -92,7 +125,7 @@ class Shape:
 
     @cached_property
     def origins(self) -> list[str | RowTemplate]:
-        return [origin for origin in (self.chat, self.prompt, self.answer, self.text) if origin]
+        return list(filter(None, (self.chat, self.prompt, self.answer, self.text)))
 
     @cached_property
     def columns(self) -> list[str]:
@@ -108,14 +141,14 @@ class Shape:
         if not isinstance(self.prompt, RowTemplate):
             names += TOOLS
         if isinstance(self.prompt, str):
-            names += (*EXTRAS, HISTORY)
+            names += (*EXTRAS, "history")
         if isinstance(self.answer, str):
             names += REASONING
         return tuple(name for name in names if name == "system" or name not in self.columns)
 
     @cached_property
     def name(self) -> str:
-        if any(isinstance(origin, RowTemplate) for origin in self.origins):
+        if RowTemplate in map(type, self.origins):
             return "templates"
         return NAMES.get(tuple(self.columns), "/".join(self.columns))
 
@@ -130,8 +163,9 @@ def columns_of(origin: str | RowTemplate) -> list[str]:
     return origin.columns if isinstance(origin, RowTemplate) else [origin]
 
 
-def first_of(names: tuple[str, ...], fields: Json) -> str | None:
-    return next((name for name in names if name in fields), None)
+def first_of(names: Iterable[str], fields: Json) -> str:
+    """The first of these names that is among the fields. It is empty if none is."""
+    return next((name for name in names if name in fields), "")
 
 
 def sides_of(columns: Collection[str]) -> list[str]:
@@ -149,7 +183,7 @@ def fields_of(value: Any) -> Json:
 
 def role_of(value: Any) -> str | None:
     fields = fields_of(value)
-    return ROLES.get(column(fields.get(first_of(SPEAKERS, fields) or "")))
+    return ROLES.get(column(fields.get(first_of(SPEAKERS, fields))))
 
 
 def is_turn(value: Any) -> bool:
@@ -181,7 +215,7 @@ def detect(columns: Json, templates: Templates, answers: bool) -> Shape | None:
         shape = Shape(chat=chat, answer=answer if is_unanswered else None)
     elif prompt and (answer or not answers):
         cells = [columns.get(origin) for origin in (prompt, answer) if isinstance(origin, str)]
-        shape = Shape(prompt, answer, has_turns=HISTORY in columns or any(map(are_turns, cells)))
+        shape = Shape(prompt, answer, has_turns="history" in columns or any(map(are_turns, cells)))
     elif not has_pair_template:
         label = first_of(LABELS, columns)
         shape = Shape("text", label) if label else Shape(text="text")

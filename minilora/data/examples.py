@@ -1,138 +1,105 @@
-"""Many examples in a few flat arrays: five bytes a token, where lists would take forty."""
+"""The examples of a data set, and all that is asked of them besides their tokens."""
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, compress
 from typing import NamedTuple
 
+from minilora.chat.conversation import Shared
+from minilora.chat.encode import Record, stable_hash
+from minilora.chat.format import Format
+from minilora.chat.tokenizer import readable
 from minilora.core.batch import Example
-from minilora.data.conversation import Shared
-from minilora.data.questions import RowText
-
-# Examples that stay together in every step and pass, such as DPO's two answers. Most are one alone.
-Group = list[Example]
-
-# What an example can be known by: its tokens, its first prompt and all of its prompts as the user
-# wrote them, and its first and last prompt as the model reads them.
-KEYS = 5
-TOKENS, FIRST_WRITTEN, ALL_WRITTEN, FIRST_RENDERED, LAST_RENDERED = range(KEYS)
-
-
-def digest(content: array | bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 class RowCounts(NamedTuple):
-    read: int = 0
-    skipped: int = 0
-    cut: int = 0
-    too_long: int = 0  # These are among the skipped ones.
+    read: int
+    skipped: int
+    cut: int
+    too_long: int  # These are among the skipped ones.
 
 
-class Examples:
-    def __init__(self) -> None:
-        self.ids = array("i")
-        self.trained = bytearray()
-        self.bounds = array("q", [0])  # Example n has the tokens from bounds[n] to bounds[n + 1].
-        self.group_bounds = array("q", [0])  # These divide the examples in the same way.
-        self.prompt_lengths = array("i")  # the tokens before the first answer; 0 for plain text
-        # These find repeats without comparing tokens.
-        self.key_digests = array("Q")  # KEYS of them for each example
-        self.row_digests = array("Q")  # These are of the cells, so no model or format changes them.
-        self.texts: list[RowText] = []  # It stays empty unless the text is to be kept.
-        self.counts = RowCounts()  # of the files that these come from
-        self.shared: Shared | None = None  # It is None if there was no chat among the rows.
+class Question(NamedTuple):
+    """An example as a prompt, and the answer that is wanted for it."""
 
-    def append(
-        self,
-        example: Example,
-        prompt_length: int = 0,
-        starts_group: bool = True,
-        written: Sequence[int] = (),
-        rendered: Sequence[int] = (),
-        row_digest: int = 0,
-    ) -> None:
-        """`written` and `rendered` are hashes of its row's prompts. With none, its tokens serve."""
-        ids = array("i", example.ids)
-        self.ids += ids
-        self.trained += bytes(example.trained)
-        self.bounds.append(len(self.ids))
-        if not starts_group:
-            self.group_bounds.pop()
-        self.group_bounds.append(len(self))
-        self.prompt_lengths.append(prompt_length)
-        self.key_digests.append(digest(ids))
-        for hashes in (written, rendered):
-            hashes = hashes or [digest(ids[:prompt_length] or ids)]
-            self.key_digests.extend([hashes[0] % 2**64, hashes[-1] % 2**64])
-        self.row_digests.append(row_digest % 2**64)
+    place: str  # its file and its row
+    prompt: str  # as the user wrote it
+    prompt_ids: Sequence[int]  # as the model reads it. Plain text has none.
+    reference: str
+
+
+@dataclass(repr=False)
+class Examples(Sequence[list[Example]]):
+    """Groups of examples that stay together in every step, such as a pair. Most are one alone."""
+
+    groups: list[list[Record]]
+    counts: RowCounts  # of the files that these come from
+    shared: Shared | None  # It is None if there was no chat among the rows.
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self.groups)
 
-    def __getitem__(self, index: int) -> Example:
-        tokens = slice(self.bounds[index], self.bounds[index + 1])
-        return Example(self.ids[tokens].tolist(), list(map(bool, self.trained[tokens])))
+    def __getitem__(self, index: int) -> list[Example]:  # type: ignore[override]
+        return [record.example for record in self.groups[index]]
 
-    def __iter__(self) -> Iterator[Example]:
-        return (self[index] for index in range(len(self)))
+    @property
+    def records(self) -> list[Record]:
+        return list(chain.from_iterable(self.groups))
+
+    def subset(self, indices: Iterable[int]) -> "Examples":
+        return replace(self, groups=[self.groups[index] for index in indices])
 
     def lengths(self) -> list[int]:
-        return [end - start for start, end in pairwise(self.bounds)]
+        return [len(record.ids) for record in self.records]
 
-    @property
-    def group_count(self) -> int:
-        return len(self.group_bounds) - 1
+    def trained_tokens(self) -> int:
+        return sum(record.trained.count(1) for record in self.records)
 
-    def members(self, group: int) -> range:
-        return range(self.group_bounds[group], self.group_bounds[group + 1])
+    def used_ids(self) -> set[int]:
+        return {token for record in self.records for token in record.ids}
 
-    def group(self, group: int) -> Group:
-        return [self[index] for index in self.members(group)]
+    def trained_ids(self) -> set[int]:
+        return {token for record in self.records for token in compress(record.ids, record.trained)}
 
-    def group_lengths(self) -> list[int]:
-        return [self.bounds[end] - self.bounds[start] for start, end in pairwise(self.group_bounds)]
+    def token_hashes(self) -> array:
+        return array("Q", (stable_hash(record.ids) for record in self.records))
 
-    @property
-    def digests(self) -> array:
-        return self.key_digests[TOKENS::KEYS]
-
-    def keys(self, which: int) -> list[int]:
-        """For each group, that of its first example."""
-        return [self.key_digests[KEYS * first + which] for first in self.group_bounds[:-1]]
-
-    def subset(self, groups: Iterable[int]) -> "Examples":
-        chosen = Examples()
-        chosen.counts = self.counts
-        # Neighbours are copied together, as a training set is all but a few of the groups.
-        # Along a run of neighbours, a group's number less its place in `groups` stays the same.
-        for _, run in groupby(enumerate(groups), key=lambda pair: pair[1] - pair[0]):
-            neighbours = [group for _, group in run]
-            chosen.extend(self, neighbours[0], neighbours[-1] + 1)
-        return chosen
-
-    def extend(self, other: "Examples", first_group: int, end_group: int) -> None:
-        """Append `other`'s groups up to, but not with, `end_group`. Their bounds move with them."""
-        first = other.group_bounds[first_group]
-        end = other.group_bounds[end_group]
-        group_ends = other.group_bounds[first_group + 1 : end_group + 1]
-        example_shift = len(self) - first
-        self.group_bounds.extend(bound + example_shift for bound in group_ends)
-
-        token_shift = len(self.ids) - other.bounds[first]
-        self.bounds.extend(bound + token_shift for bound in other.bounds[first + 1 : end + 1])
-        tokens = slice(other.bounds[first], other.bounds[end])
-        self.ids += other.ids[tokens]
-        self.trained += other.trained[tokens]
-
-        self.prompt_lengths += other.prompt_lengths[first:end]
-        self.key_digests += other.key_digests[KEYS * first : KEYS * end]
-        self.row_digests += other.row_digests[first:end]
-        self.texts += other.texts[first:end]
+    def row_hashes(self) -> list[int]:
+        return [record.row_hash for record in self.records]
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(bytes(self.digests) + self.trained).hexdigest()
+        """Of the tokens, in their order. Runs store it, so the method must never change."""
+        trained = b"".join(record.trained for record in self.records)
+        return hashlib.sha256(bytes(self.token_hashes()) + trained).hexdigest()
 
     def row_fingerprint(self) -> str:
-        return hashlib.sha256(array("Q", sorted(self.row_digests))).hexdigest()
+        """Of the rows' cells, in any order. Runs store this too."""
+        return hashlib.sha256(array("Q", sorted(self.row_hashes()))).hexdigest()
+
+    def count_among(self, others: "Examples") -> int:
+        """How many of these examples are in `others`: with the same cells, or the same tokens."""
+        known = {*others.row_hashes(), *others.token_hashes()}
+        pairs = zip(self.row_hashes(), self.token_hashes(), strict=True)
+        return sum(not known.isdisjoint(pair) for pair in pairs)
+
+
+def question_of(record: Record, form: Format, max_length: int) -> Question:
+    """A chat asks for its last answer, or in a cut example for the last one that began."""
+    tokenizer = form.tokenizer
+    if not record.text:
+        whole = tokenizer.decode(record.ids).removeprefix(tokenizer.bos)
+        return Question(record.place, "", [], form.without_end(whole))
+    pieces, asked = record.text
+    for number in reversed(range(len(asked))):
+        *before, answer = pieces[: 2 * number + 2]
+        prompt_ids = array("i", tokenizer.encode("".join(before)))
+        if len(prompt_ids) < max_length:
+            break
+    reference = readable(form.without_end(answer))
+    return Question(record.place, readable(asked[number]), prompt_ids, reference)
+
+
+# SHIM: all from here on
+Group = list[Example]

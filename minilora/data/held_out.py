@@ -4,15 +4,8 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from minilora.data.examples import (
-    ALL_WRITTEN,
-    FIRST_RENDERED,
-    FIRST_WRITTEN,
-    LAST_RENDERED,
-    TOKENS,
-    Examples,
-    digest,
-)
+from minilora.chat.encode import stable_hash
+from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.system.messages import chose
 
@@ -21,63 +14,63 @@ MOST_BY_DEFAULT = 200
 FEWEST_ROWS = 20  # A smaller file has none to spare.
 
 
+def prompts_of(examples: Examples, which: int) -> list[int]:
+    """For each group, the hash of its first prompt (0), or of all its prompts (-1)."""
+    return [group[0].prompt_hashes[which] for group in examples.groups]
+
+
 def by_prompt(prompts: Iterable[int]) -> dict[int, list[int]]:
-    groups = defaultdict(list)
-    for group, prompt in enumerate(prompts):
-        groups[prompt].append(group)
-    return groups
+    indices = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        indices[prompt].append(index)
+    return indices
 
 
 def by_hash(examples: Examples, fraction: float | None, seed: int) -> set[int]:
     """A prompt's side follows from its own hash, so it stays there when rows are added."""
-    count = examples.group_count
+    count = len(examples)
+    held: set[int] = set()
     if fraction == 0 or (fraction is None and count < FEWEST_ROWS):
-        return set()
-    openings = examples.keys(FIRST_WRITTEN)
+        return held
+    openings = prompts_of(examples, 0)
     uses = Counter(openings)
     # Where many chats open alike, they are told apart by how they go on.
-    pairs = zip(openings, examples.keys(ALL_WRITTEN), strict=True)
+    pairs = zip(openings, prompts_of(examples, -1), strict=True)
     prompts = [whole if uses[opening] > count / 4 else opening for opening, whole in pairs]
-    hashes = by_prompt(digest(f"{seed} {prompt}".encode()) for prompt in prompts)
+    hashes = by_prompt(stable_hash(f"{seed} {prompt}".encode()) for prompt in prompts)
 
     most = count if fraction else MOST_BY_DEFAULT
-    held: set[int] = set()
-    for value, groups in sorted(hashes.items())[:-1]:  # One prompt always stays to train on.
-        if len(groups) > most:
+    for value, alike in sorted(hashes.items())[:-1]:  # One prompt always stays to train on.
+        if len(alike) > most:
             continue
-        if held and (value / 2**64 > (fraction or USUAL_SHARE) or len(held) + len(groups) > most):
+        if held and (value / 2**64 > (fraction or USUAL_SHARE) or len(held) + len(alike) > most):
             break
-        held.update(groups)
+        held.update(alike)
     return held
 
 
-def by_shuffle(examples: Examples, fraction: float | None, seed: int, version: int) -> set[int]:
+def by_shuffle(examples: Examples, fraction: float | None, seed: int) -> set[int]:
     """The split of format versions 1 and 2, which their runs keep."""
-    count = examples.group_count
+    count = len(examples)
     if fraction is None:
         wanted = min(count // 20, MOST_BY_DEFAULT)
     else:
-        wanted = max(round(fraction * count), int(fraction > 0))
+        wanted = max(round(fraction * count), fraction > 0)
 
-    def draw(prompts: Iterable[int]) -> set[int]:
-        candidates = list(by_prompt(prompts).values())
+    def shuffled(which: int) -> set[int]:
+        candidates = list(by_prompt(prompts_of(examples, which)).values())
         random.Random(seed).shuffle(candidates)
         held: set[int] = set()
-        for groups in candidates[1:]:
-            if len(held) + len(groups) <= wanted:
-                held.update(groups)
+        for alike in candidates[1:]:
+            if len(held) + len(alike) <= wanted:
+                held.update(alike)
         smallest = min(candidates, key=len)
         if wanted and not held and len(smallest) <= min(MOST_BY_DEFAULT, count / 4):
             held.update(smallest)
         return held
 
-    if version == 1:
-        starts = zip(examples, examples.prompt_lengths, strict=True)
-        return draw(hash(tuple(example.ids[: length or None])) for example, length in starts)
-    held = draw(examples.keys(FIRST_RENDERED))
-    if len(held) < wanted / 2:
-        held = max(held, draw(examples.keys(LAST_RENDERED)), key=len)
-    return held
+    held = shuffled(0)
+    return max(held, shuffled(-1), key=len) if len(held) < wanted / 2 else held
 
 
 def hold_out(
@@ -85,18 +78,17 @@ def hold_out(
 ) -> tuple[Examples, Examples]:
     """The examples to train on, and the held-out ones."""
     if old_split:
-        held = by_shuffle(examples, fraction, seed, old_split)
+        held = by_shuffle(examples, fraction, seed)
         reason = f"shuffled, as format version {old_split} did"
     else:
         held = by_hash(examples, fraction, seed)
-        share = "--eval-fraction" if fraction is not None else "about 5%, at most 200"
+        share = "--eval-fraction" if fraction else "about 5%, at most 200"
         reason = f"{share}, by a hash of seed {seed} and the prompt"
     if not held:
         reason = "--eval-fraction" if fraction == 0 else "too few different prompts to spare any"
     held_out = examples.subset(sorted(held))
-    chose("held out", f"{len(held_out):,} examples", reason)
-    rest = [group for group in range(examples.group_count) if group not in held]
-    return examples.subset(rest), held_out
+    chose("held out", f"{len(held_out.records):,} examples", reason)
+    return examples.subset(sorted(set(range(len(examples))) - held)), held_out
 
 
 def without_held_out(examples: Examples, held_out: Examples) -> Examples:
@@ -104,13 +96,13 @@ def without_held_out(examples: Examples, held_out: Examples) -> Examples:
 
     Where that is every prompt, as in many answers to one question, the very same rows go.
     """
-    for which in (ALL_WRITTEN, TOKENS):
-        seen = set(held_out.keys(which))
-        rest = [group for group, key in enumerate(examples.keys(which)) if key not in seen]
+    for key in (lambda record: record.prompt_hashes[-1], lambda record: stable_hash(record.ids)):
+        seen = {key(group[0]) for group in held_out.groups}
+        rest = [index for index, group in enumerate(examples.groups) if key(group[0]) not in seen]
         if rest:
-            repeats = examples.group_count - len(rest)
+            repeats = len(examples) - len(rest)
             reason = f"all of --eval-data; {repeats:,} like them in --data are not trained on"
-            chose("held out", f"{len(held_out):,} examples", reason)
+            chose("held out", f"{len(held_out.records):,} examples", reason)
             return examples.subset(rest)
     raise InputError(
         "--eval-data has no held-out split: it has all the rows of --data, so none is left to "

@@ -3,29 +3,36 @@
 import re
 from typing import Any
 
+from minilora.chat.values import as_text
+from minilora.core.batch import Example
 from minilora.data import dialects
-from minilora.data.advice import ABOUT_THE_ROW
-from minilora.data.dialects import are_turns, fields_of, first_of, is_turn, role_of, sides_of
-from minilora.data.row import listed
+from minilora.data.dialects import (
+    ALL_CHATS,
+    are_turns,
+    fields_of,
+    first_of,
+    is_turn,
+    role_of,
+    sides_of,
+)
+from minilora.data.rows import listed, parse_cell
 from minilora.data.templates import Templates
 from minilora.data.turns import read_turns
-from minilora.data.values import as_text, parse_cell
 from minilora.errors import InputError
 from minilora.system.disk import Json
 
 # Anthropic's HH-RLHF, and the data sets made from it, write a chat as one text.
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-CHATS = dialects.CHATS + dialects.OTHER_CHATS
 
 
 def pair_rows(row: Json, templates: Templates) -> list[Json]:
     """The chosen row comes first. Each is then read like any row with a prompt and a response."""
     columns = dict(row)
     names = sides_of(row) or ["chosen", "rejected"]
-    sides = [take_turns(columns, name) for name in names]
+    sides = [pop_turns(columns, name) for name in names]
     has_template = templates.prompt and templates.prompt.columns[0] in columns
 
-    shared = take_shared_turns(*sides)
+    shared = pop_shared_turns(*sides)
     if not all(map(is_an_answer, sides)):
         raise InputError(
             f"{listed(names)} must each hold one answer, as a text or as turns that start with "
@@ -34,15 +41,18 @@ def pair_rows(row: Json, templates: Templates) -> list[Json]:
         )
     if not has_template:
         put_prompt(columns, shared)
-    if templates.prompt and are_turns(columns.get("prompt")):
-        raise no_place_for_turns("--prompt-template")
+    for template, cells in (
+        (templates.prompt, [columns.get("prompt")]),
+        (templates.response, sides),
+    ):
+        if template and any(map(are_turns, cells)):
+            raise InputError(
+                "the pair holds turns, and --prompt-template and --response-template take only "
+                "text. Drop them, or if an adapter brings them, give each an empty text."
+            )
 
-    answer = "response"
-    if templates.response:
-        # Each side takes the place of the first field, so the format is the one from before DPO.
-        answer = templates.response.columns[0]
-        if any(map(are_turns, sides)):
-            raise no_place_for_turns("--response-template")
+    # Each side takes the place of a template's first field, so the format is as before DPO.
+    answer = templates.response.columns[0] if templates.response else "response"
     chats = [name for name in dialects.OTHER_CHATS if isinstance(columns.get(name), list)]
     rivals = {answer, *dialects.ANSWERS, *dialects.CHATS, *chats}
     if templates.prompt:
@@ -54,12 +64,12 @@ def pair_rows(row: Json, templates: Templates) -> list[Json]:
     return [columns | {answer: side} for side in sides]
 
 
-def take_turns(columns: Json, name: str) -> Any:
+def pop_turns(columns: Json, name: str) -> Any:
     """Takes a cell out of `columns`, as a list of turns if it holds any in some form."""
     cell = columns.pop(name)
     value = parse_cell(cell)
     fields = fields_of(value)
-    chat = first_of(CHATS, fields)
+    chat = first_of(ALL_CHATS, fields)
     if chat and are_turns(fields[chat]):
         value = fields.pop(chat)
         for key, item in fields.items():  # Such as its tools, which the whole pair shares.
@@ -74,7 +84,7 @@ def take_turns(columns: Json, name: str) -> Any:
     return list(value) if are_turns(value) else cell
 
 
-def take_shared_turns(chosen: Any, rejected: Any) -> list[Any]:
+def pop_shared_turns(chosen: Any, rejected: Any) -> list[Any]:
     """Takes the turns that both start with out of them. Each side keeps at least its last."""
     shared = []
     while all(are_turns(side) and side[1:] for side in (chosen, rejected)):
@@ -95,14 +105,14 @@ def put_prompt(columns: Json, shared: list[Any]) -> None:
     """The prompt is never guessed from text that two answers happen to start with."""
     # ShareGPT has the turns so far in a column. Beside whole chats, that only repeats one of them.
     name = first_of(
-        (*dialects.PROMPTS, *(() if shared else CHATS), *dialects.EXTRAS, "text"), columns
+        (*dialects.PROMPTS, *(() if shared else ALL_CHATS), *dialects.EXTRAS, "text"), columns
     )
     if not name and not shared:
-        if all(map(ABOUT_THE_ROW.fullmatch, columns)):
+        if all(map(dialects.ABOUT_THE_ROW.fullmatch, columns)):
             raise InputError("the pair has no prompt. Add it, in a column called 'prompt'.")
-        return  # Its shape is unknown, and that refusal has the flags for the other columns.
+        return  # Its shape is unknown, and that refusal names the other columns.
 
-    given = take_turns(columns, name) if name else ""
+    given = pop_turns(columns, name) if name else ""
     is_answered = are_turns(given) and role_of(given[-1]) == "assistant"
     if is_answered and (not shared or shared[-1] in given):  # If not, it is the sides' past.
         raise InputError(
@@ -114,12 +124,12 @@ def put_prompt(columns: Json, shared: list[Any]) -> None:
             if as_text(columns.get(extra)).strip() in said:
                 columns.pop(extra, None)
         if any(role_of(turn) == "assistant" for turn in shared):
-            columns.pop(dialects.HISTORY, None)  # The sides have the earlier turns themselves.
+            columns.pop("history", None)  # The sides have the earlier turns themselves.
         given = joined_prompt(given, shared, said, name)
     columns["prompt"] = given
 
 
-def joined_prompt(given: Any, shared: list[Any], said: str, name: str | None) -> list[Any]:
+def joined_prompt(given: Any, shared: list[Any], said: str, name: str) -> list[Any]:
     """Many data sets give the prompt in a column, and again at the start of each side."""
     turns = given if are_turns(given) else [{"role": "user", "content": given}]
     if all(turn.text.strip() in said for turn in read_turns(turns, "the prompt")):
@@ -132,8 +142,6 @@ def joined_prompt(given: Any, shared: list[Any], said: str, name: str | None) ->
     return turns + shared
 
 
-def no_place_for_turns(flag: str) -> InputError:
-    return InputError(
-        f"the pair holds turns, and {flag} takes only text. Drop it, or if an adapter brings it, "
-        "give it an empty text."
-    )
+def equal_sides(examples: list[Example]) -> str | None:
+    chosen, rejected = examples
+    return "its two sides are equal, token for token" if chosen == rejected else None

@@ -1,106 +1,98 @@
-"""A file -> rows of columns."""
+"""A row of a file, and the values that its cells spell."""
 
+import ast
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from textwrap import shorten
 from typing import Any
 
-from minilora.data.dialects import are_turns
-from minilora.data.json_rows import json_rows
-from minilora.data.row import MAX_ROW, TOO_LONG, Fits, Found, Row, column, listed
-from minilora.data.splits import Want, kind_of
-from minilora.data.table_rows import table_rows
+from minilora.chat.values import Number, as_text
 from minilora.errors import InputError
-from minilora.system.disk import MAX_UNPACKED, read_bytes, read_text
+from minilora.system.disk import TOO_DEEP, check_json
 
-DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
-REMEDY = "Mend that line, or name the file's encoding with --encoding."
+MAX_ROW = 2**24  # characters; a plain text file may be longer
+MAX_LITERAL = 2**20  # Python's own parser takes hundreds of bytes for each item of a list.
+DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 
-
-@dataclass(frozen=True)
-class FileRules:
-    fits: Fits
-    want: Want
-    encoding: str | None
+# How many of these columns would a row be read from? It is 0 if they are no known shape.
+Fits = Callable[[Iterable[str]], int]
+Found = Iterator[tuple[int | None, Any]]  # each row's value, after the line that it starts on
 
 
-def read_rows(name: str, path: Path, rules: FileRules) -> Iterator[Row]:
-    kind = kind_of(name)
-    if kind == ".parquet":
-        return numbered(name, parquet_rows(name, path))
-    is_json = "json" in kind  # That is Unicode by its specification, so nothing is guessed.
-    text = read_text(path, name, rules.encoding, REMEDY, guess=not is_json)
-    found: Found
-    if not text or text.isspace():
-        found = iter(())
-    elif kind in DELIMITERS:
-        found = table_rows(name, text, DELIMITERS[kind], rules.fits)
-    elif kind in (".txt", ".md", ".markdown"):
-        found = iter([(None, {"text": text})])
-    else:
-        found = json_rows(name, text, rules.fits, rules.want)
-    return numbered(name, found)
+class Row(dict[str, Any]):
+    """Its cells, by the plain names of their columns. It knows where it stands in its file."""
+
+    def __init__(self, file: str, number: int, line: int | None = None) -> None:
+        self.file = file
+        self.number = number  # from 1
+        self.line = line
+
+    @property
+    def place(self) -> str:
+        line = f" (line {self.line})" if self.line not in (None, self.number) else ""
+        return f"{self.file}, row {self.number}{line}"
 
 
-def numbered(name: str, found: Found) -> Iterator[Row]:
-    number = 0
-    for number, (line, value) in enumerate(found, 1):
-        yield make_row(name, number, line, value)
-    if number == 0:
-        raise InputError(f"{name} has no rows. Add some, or give another file.")
+@contextmanager
+def naming(row: Row) -> Iterator[None]:
+    """Whatever is wrong inside this block is wrong with `row`, and the error says so."""
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{row.place}: it is {TOO_DEEP}") from None
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from None
 
 
-def make_row(file: str, number: int, line: int | None, value: Any) -> Row:
-    row = Row(file, number, line, {})
-    if are_turns(value):
-        value = {"messages": value}
-    if not isinstance(value, dict):
-        shown = json.dumps(value, default=str)[:40]
-        raise row.error(f'{shown} is not an object. Write rows such as {{"text": "..."}}.')
-    for key, cell in value.items():
-        row.columns[column(key)] = cell
-    if len(row.columns) < len(value):
-        raise row.error(f"two of the columns {listed(value)} have one name. Rename one.")
+def column(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def listed(names: Iterable[Any]) -> str:
+    """Names for a message. A file with no header can have very many, and very long ones."""
+    return shorten(str([str(name)[:80] for name in names]), 1000)
+
+
+def parse_cell(cell: Any) -> Any:
+    """The list or object that a cell spells as JSON, or as pandas writes it. Or else the cell."""
+    if isinstance(cell, bytes):
+        cell = as_text(cell)
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        value = DECODER.decode(cell)
+    except ValueError:
+        value = parse_literal(cell)
+    check_json(value, cell)
+    return value
+
+
+def parse_literal(cell: str) -> Any:
+    if len(cell) > MAX_LITERAL:
+        raise InputError(
+            f"a cell of over {MAX_LITERAL:,} characters is not JSON. Store it as JSON."
+        )
+    # NumPy, which `datasets` goes through, writes a new line between items and no comma.
+    source = re.sub(r"\}\n +\{", "}, {", cell.strip())
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        with warnings.catch_warnings(action="ignore"):
+            literal = ast.literal_eval(source)  # This reads values, and runs nothing.
+        return json.loads(json.dumps(literal))  # Tuples become lists, and a set is refused.
+    return cell
+
+
+# SHIM: all from here on
+Row.error = lambda row, problem: InputError(f"{row.place}: {problem}")  # type: ignore
+
+
+def make_row(file: str, number: int, line: None, value: dict) -> Row:
+    row = Row(file, number)
+    row.update(value)
     return row
 
 
-def parquet_rows(name: str, path: Path) -> Found:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise InputError(f"{name} is Parquet. Run `pip install pyarrow`, or use JSONL.") from None
-    try:
-        source = pyarrow.BufferReader(read_bytes(path, name)) if name.endswith(".gz") else path
-        file = pyarrow.parquet.ParquetFile(source)
-        check_row_groups(name, file.metadata)
-        number = 0
-        for batch in file.iter_batches(32):
-            for row in batch.to_pylist():
-                number += 1
-                if batch.nbytes > MAX_ROW and len(str(row)) > MAX_ROW:
-                    raise Row(name, number, None, {}).error(TOO_LONG)
-                yield None, {k: without_padding(v) for k, v in row.items()}
-    except (OSError, UnicodeError, OverflowError, pyarrow.ArrowException) as error:
-        raise InputError(f"{name} is not a whole Parquet file: {error} Copy it again.") from None
-
-
-def check_row_groups(name: str, metadata: Any) -> None:
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        # A character takes up to four bytes.
-        if group.total_byte_size > min(MAX_UNPACKED, 4 * MAX_ROW * max(1, group.num_rows)):
-            raise InputError(
-                f"{name}: {group.num_rows:,} rows unpack to {group.total_byte_size // 2**20:,} MiB "
-                "at once. Write it with shorter rows, or a smaller row_group_size."
-            )
-
-
-def without_padding(cell: Any, in_list: bool = False) -> Any:
-    """Parquet gives each object in a list the keys of all others, as nulls that nobody wrote."""
-    if isinstance(cell, list):
-        return [without_padding(item, in_list=True) for item in cell]
-    if not isinstance(cell, dict):
-        return cell
-    kept = [key for key, item in cell.items() if item is not None or not in_list]
-    return {key: without_padding(cell[key], in_list) for key in kept}
+def numbered(name: str, found: Found) -> Iterator[Any]:
+    return (value for _, value in found)

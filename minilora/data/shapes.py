@@ -1,70 +1,93 @@
 """A row of a known shape -> a conversation, or a plain text."""
 
-from dataclasses import replace
+import re
+import shlex
+from typing import Any
 
+from minilora.chat.conversation import Conversation, Escape, Remarks, Turn
+from minilora.chat.encode import Skip
+from minilora.chat.values import as_text, map_leaves
 from minilora.data import dialects
-from minilora.data.conversation import Conversation, Escape, Events, Turn, escaped
-from minilora.data.dialects import Shape, are_turns
-from minilora.data.row import Row, column, listed
-from minilora.data.splits import Want, is_named_for, kind_of
+from minilora.data.dialects import Shape, are_turns, first_of
+from minilora.data.files import Split, is_named_for, kind_of
+from minilora.data.rows import Row, listed, naming, parse_cell
 from minilora.data.templates import RowTemplate
 from minilora.data.turns import add_content, add_reasoning, is_excluded, read_tools, read_turns
-from minilora.data.values import as_text, parse_cell
 from minilora.errors import InputError
 
-MAY_HOLD_TURNS = dialects.CHATS + dialects.OTHER_CHATS + dialects.PROMPTS + dialects.ANSWERS
+NUMBER_OR_CODE = re.compile(r"(?=.*\d)[\w.:+-]{1,64}", re.ASCII)
 
 
-def with_lists(row: Row) -> Row:
+def parse_turns(row: Row) -> None:
     """A table can hold turns only as text. In JSON, a string that spells turns is just a text."""
-    for name, cell in row.columns.items():
-        if not isinstance(cell, str) or not cell.startswith("[") or name not in MAY_HOLD_TURNS:
+    for name, cell in row.items():
+        if not isinstance(cell, str) or not cell.startswith("["):
             continue
-        is_chat = name in dialects.CHATS + dialects.OTHER_CHATS
-        if is_chat or kind_of(row.file) in (".csv", ".tsv"):
-            value = parse_cell(cell)
+        is_chat = name in dialects.ALL_CHATS
+        is_table = kind_of(row.file) in (".csv", ".tsv")
+        if is_chat or (is_table and name in dialects.PROMPTS + dialects.ANSWERS):
+            with naming(row):
+                value = parse_cell(cell)
             if is_chat or are_turns(value):
-                row.columns[name] = value
-    return row
+                row[name] = value
 
 
-def reason_to_leave_out(row: Row, shape: Shape, want: Want) -> str | None:
+def check_marks(row: Row, shape: Shape, split: Split) -> None:
     """Does the row say that it is not to be used? A column that the shape trains is no mark."""
-    marks = {name: cell for name, cell in row.columns.items() if name not in shape.columns}
+    marks = {name: cell for name, cell in row.items() if name not in shape.columns}
     if not marks:
-        return None
+        return
     for name in dialects.SPLITS:
-        if is_named_for(as_text(marks.get(name)), want.other_words):
-            return f"of another split than the {want.split} one, by the column {name!r}"
-    if shape.text and not any(name in dialects.ANSWERS for name in shape.columns):
-        marks.pop(dialects.VERDICT, None)  # Beside a text with no answer, it is that text's class.
-    remedy = " If the column means something else, add:\n  --ignore-columns {}"
-    return "marked as not to be trained" if is_excluded(marks, remedy) else None
+        if is_named_for(as_text(marks.get(name)), split.other_words):
+            raise Skip(f"of another split than the {split.name} one, by the column {name!r}")
+    if shape.text and set(shape.columns).isdisjoint(dialects.ANSWERS):
+        marks.pop("label", None)  # Beside a text with no answer, it is that text's class.
+    if is_excluded(marks, " If the column means something else, add:\n  --ignore-columns {}"):
+        raise Skip("marked as not to be trained")
 
 
-def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversation | str:
+def read_row(row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conversation | str:
     """Inside a turn, the spelling of a special token is escaped, so no turn can forge another."""
     if isinstance(shape.text, RowTemplate):
-        return from_template(row, shape.text, str)
+        return shape.text.fill(row, str)
     if shape.text:
-        return plain_text(row, shape.text)
+        if isinstance(row.get("text"), dict | list):
+            raise InputError(
+                "'text' holds a JSON object or a list. Store it as a string, or if it is a chat, "
+                "under the name 'messages'."
+            )
+        return as_text(row.get("text"))
 
-    others = {name: row.columns[name] for name in shape.optional if name in row.columns}
+    def turns_in(name: str) -> list[Turn]:
+        return escaped(read_turns(row.get(name) or [], name), escape)
+
+    others = {name: row[name] for name in shape.optional if name in row}
     if shape.chat:
-        turns = turns_in(row.columns[shape.chat], shape.chat, escape)
+        turns = turns_in(shape.chat)
     else:
-        turns = prompt_turns(row, shape, others, escape)
-        if dialects.HISTORY in others:
-            turns[:0] = turns_in(others[dialects.HISTORY], dialects.HISTORY, escape)
+        turns = turns_from(row, shape.prompt, "user", escape)
+        for turn in turns:
+            turn.is_context = True
+        for extra in map(as_text, map(others.get, dialects.EXTRAS)):
+            if extra.strip():
+                turns[-1].text += "\n\n" * bool(turns[-1].text) + escape(extra)
+        if "history" in others:
+            turns = turns_in("history") + turns
+
     if shape.chat and shape.answer and turns and turns[-1].role == "assistant":
-        events.append(f"with the column {shape.answer!r} after a chat's own answer, not used")
+        remarks.append(f"with the column {shape.answer!r} after a chat's own answer, not used")
     elif shape.answer:
-        turns += answer_turns(row, shape.answer, others, escape, events)
+        turns += turns_from(row, shape.answer, "assistant", escape, remarks)
+        if others:
+            cells = list(map(others.get, dialects.REASONING))
+            add_reasoning(turns[-1], map_leaves(cells, str, escape))
 
     chat = Conversation(turns)
     for name, cell in others.items():
         if name in dialects.TOOLS:
-            chat.tools = (chat.tools or []) + escaped(read_tools(cell, name), escape) or None
+            chat.tools = (chat.tools or []) + map_leaves(
+                read_tools(cell, name), str, escape
+            ) or None
         if name in dialects.SYSTEMS:
             system = escape(system_text(cell))
             chat = chat.with_system(system)
@@ -76,78 +99,34 @@ def read_row(row: Row, shape: Shape, escape: Escape, events: Events) -> Conversa
     return chat
 
 
-def plain_text(row: Row, name: str) -> str:
-    cell = row.columns.get(name)
-    if isinstance(cell, dict | list):
-        raise InputError(
-            f"{name!r} holds a {'list' if isinstance(cell, list) else 'JSON object'}, not text "
-            f"(the columns are {listed(row.columns)}). Store it as a string, or if it is a chat, "
-            "under the name 'messages'."
-        )
-    return as_text(cell)
-
-
-def from_template(row: Row, template: RowTemplate, escape: Escape) -> str:
-    """Empty if all its cells are. Only cells are escaped: a template may spell special tokens."""
-    cells = template.cells(row)
-    return template.fill(cells, escape) if "".join(cells).strip() else ""
-
-
-def turns_in(cell: object, name: str, escape: Escape) -> list[Turn]:
-    turns = read_turns(cell, name) if cell else []
-    for turn in turns:
-        turn.escape(escape)
-    return turns
-
-
-def prompt_turns(row: Row, shape: Shape, others: dict, escape: Escape) -> list[Turn]:
-    if isinstance(shape.prompt, RowTemplate):
-        return [Turn("user", from_template(row, shape.prompt, escape))]
-    name = str(shape.prompt)
-    cell = row.columns.get(name)
-    if are_turns(cell):
-        turns = turns_in(cell, name, escape)
-        for turn in turns:
-            turn.is_context = True
-    else:
-        turns = [Turn("user", escape(as_text(cell)))]
-    if not others:
-        return turns
-    last = turns[-1]
-    for name in dialects.EXTRAS:
-        extra = as_text(others.get(name))
-        if extra.strip():
-            last.text += ("\n\n" if last.text else "") + escape(extra)
-    return turns
-
-
-def answer_turns(
-    row: Row, origin: str | RowTemplate, others: dict, escape: Escape, events: Events
+def turns_from(
+    row: Row, origin: Any, role: str, escape: Escape, remarks: Remarks | None = None
 ) -> list[Turn]:
+    """The prompt or the answer, from a template, or from a column that holds a text or turns."""
     if isinstance(origin, RowTemplate):
-        return [Turn("assistant", from_template(row, origin, escape))]
-    cell = row.columns.get(origin)
-    if isinstance(cell, dict) and dialects.is_turn(cell):
+        return [Turn(role, origin.fill(row, escape))]
+    cell = row.get(origin)
+    if role == "assistant" and dialects.is_turn(cell):
         cell = [cell]
     if are_turns(cell):
-        turns = turns_in(cell, origin, escape)
-    else:
-        turns = [Turn("assistant", escape(as_text(cell)))]
-        if isinstance(cell, dict | list):
-            events.append(f"with a list or an object as {origin!r}, trained as its JSON")
-    if others:
-        cells = [others[name] for name in dialects.REASONING if name in others]
-        add_reasoning(turns[-1], escaped(cells, escape))
+        return escaped(read_turns(cell, origin), escape)
+    if remarks is not None and isinstance(cell, dict | list):
+        remarks.append(f"with a list or an object as {origin!r}, trained as its JSON")
+    return [Turn(role, escape(as_text(cell)))]
+
+
+def escaped(turns: list[Turn], escape: Escape) -> list[Turn]:
+    for turn in turns:
+        turn.escape(escape)
     return turns
 
 
 def system_text(cell: object) -> str:
     """It is a text, Bedrock's list of parts, or Gemini's turn."""
     value = parse_cell(cell) if isinstance(cell, str) and "text" in cell[:40] else cell
-    content = dialects.fields_of(value).get("parts", value)
     turn = Turn("system")
     try:
-        add_content(turn, content)
+        add_content(turn, dialects.fields_of(value).get("parts", value))
     except InputError:
         if not isinstance(cell, str):
             raise
@@ -155,19 +134,42 @@ def system_text(cell: object) -> str:
     return turn.text if turn.text.strip() else ""
 
 
-def without_answer(chat: Conversation) -> Conversation:
-    turns = list(chat.turns)
-    while turns and turns[-1].role == "assistant":
-        turns.pop()
-    if not turns:
+def without_answer(chat: Any) -> Conversation:
+    while chat.turns and chat.turns[-1].role == "assistant":
+        chat.turns.pop()
+    if not chat.turns:
         raise InputError("there is no turn to answer. Add a user turn.")
-    return replace(chat, turns=turns)
+    return chat
 
 
-def start_of_text(row: Row, template: RowTemplate) -> str:
-    """For generation, the text goes up to the first field that the row has no column for."""
-    cells = template.cells(row)
-    for index, (literal, keys) in enumerate(template.segments):
-        if keys and column(keys[0]) not in row.columns:
-            return template.fill(cells[:index]) + literal
-    return template.fill(cells)
+def unused_columns(row: Row, shape: Shape) -> list[str]:
+    used = [*shape.columns, *shape.optional]
+    if str(row.get("label")).lower() in ("true", "false"):
+        used.append("label")
+    return [name for name in row if name not in used]
+
+
+def check_nothing_lost(row: Row, shape: Shape, content: Conversation | str) -> None:
+    lost = [name for name in unused_columns(row, shape) if could_matter(name, row, content)]
+    if lost:
+        raise InputError(
+            f"what is in {listed(lost)} would not be used, and it could change what should be "
+            f"learnt. {dialects.USE_TEMPLATES} To leave it out, add:\n"
+            f"  --ignore-columns {shlex.join(lost)}"
+        )
+
+
+def could_matter(name: str, row: Row, content: Conversation | str) -> bool:
+    """Could this unused cell change what should be learnt from `content`, which its row gave?"""
+    text = as_text(row[name]).strip()
+    if text in ("", "[]", "{}") or dialects.ABOUT_THE_ROW.fullmatch(name):
+        return False
+    if isinstance(content, str) or dialects.CHOICES.fullmatch(name):
+        return True
+    if dialects.ABOUT_THE_ANSWER.fullmatch(name) or NUMBER_OR_CODE.fullmatch(text):
+        return False
+    if name == "text" and first_of(("input", *dialects.CHATS), row):
+        return False  # It is the whole row written out, as in Alpaca's own files.
+    # Many data sets give the prompt again, or the whole row as one text.
+    is_in_prompt = any(text in turn.text for turn in content.turns if turn.role != "assistant")
+    return not is_in_prompt and not all(turn.text.strip() in text for turn in content.turns)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from string import Formatter
 from typing import Any, NamedTuple
 
-from minilora.data.row import Row, column, listed
-from minilora.data.values import as_text
+from minilora.chat.values import as_text
+from minilora.data.rows import Row, column
 from minilora.errors import InputError
 
 ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
@@ -44,10 +44,21 @@ class RowTemplate:
     def cells(self, row: Row) -> list[str]:
         return [as_text(look_up(row, keys)) if keys else "" for _, keys in self.segments]
 
-    def fill(self, cells: list[str], escape: Callable[[str], str] = str) -> str:
-        """With fewer cells than segments, the text ends after the last cell."""
-        pairs = zip(self.segments, cells, strict=False)
-        return "".join(segment.literal + escape(cell) for segment, cell in pairs)
+    def fill(self, row: Row, escape: Callable[[str], str]) -> str:
+        """Empty if all its cells are. Only cells are escaped: a template may spell special tokens."""
+        cells = self.cells(row)
+        pairs = zip(self.segments, map(escape, cells), strict=True)
+        text = "".join(segment.literal + cell for segment, cell in pairs)
+        return text if "".join(cells).strip() else ""
+
+    def start(self, row: Row) -> str:
+        """For generation, the text up to the first field that the row has no column for."""
+        text = ""
+        for (literal, keys), cell in zip(self.segments, self.cells(row), strict=True):
+            text += literal + cell
+            if keys and column(keys[0]) not in row:
+                break
+        return text
 
     def around_first_field(self) -> list[str]:
         """The text on each side of the first field, where a bare prompt goes. Others are empty."""
@@ -69,15 +80,18 @@ class Templates(NamedTuple):
 def parse_templates(prompt: str | None, response: str | None, text: str | None) -> Templates:
     if text and (prompt or response):
         raise InputError("--text-template is the whole row. Drop it, or the other templates.")
+    given = {"prompt": prompt, "response": response, "text": text}
     return Templates(
-        prompt=RowTemplate(prompt, "--prompt-template") if prompt else None,
-        response=RowTemplate(response, "--response-template") if response else None,
-        text=RowTemplate(text, "--text-template") if text else None,
+        **{
+            part: RowTemplate(source, f"--{part}-template")
+            for part, source in given.items()
+            if source
+        }
     )
 
 
 def look_up(row: Row, keys: list[str]) -> Any:
-    value = row.columns.get(column(keys[0]))
+    value = row.get(column(keys[0]))
     for key in keys[1:]:
         if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):
             in_range = -len(value) <= int(key) < len(value)
@@ -85,6 +99,6 @@ def look_up(row: Row, keys: list[str]) -> Any:
         elif isinstance(value, dict) and (key in value or row.number > 1):
             value = value.get(key)
         elif value is not None:  # In the first row, an absent key is more likely a misspelling.
-            found = f"the keys {listed(value)}" if isinstance(value, dict) else as_text(value)[:40]
+            found = as_text(value)[:200]
             raise InputError(f"{keys[0]} has no [{key}]: it holds {found}. Fix the template.")
     return value

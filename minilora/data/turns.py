@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
+from minilora.chat.conversation import ToolCall, Turn
+from minilora.chat.values import Number, as_text, map_leaves
 from minilora.data import dialects
-from minilora.data.conversation import Call, Turn
 from minilora.data.dialects import fields_of, first_of
-from minilora.data.row import column, listed
-from minilora.data.values import as_text, map_leaves, parse_cell, plain_number
+from minilora.data.rows import column, listed, parse_cell
 from minilora.errors import InputError
 from minilora.system.disk import Json
 
@@ -15,18 +15,15 @@ MAX_TURNS = 1000
 YES = re.compile(r"|true|yes|1([.,]0*)?")
 NO = re.compile(r"false|no|-?0+([.,]0*)?")
 BAD_OR_A_CLASS = re.compile(r"(0|-1)([.,]0*)?|no|bad|wrong|incorrect|rejected|undesirable")
-AS_OPENAI = 'Write each as {"role": ..., "content": ...}.'
 # LLaMA-Factory writes the reasoning before a call's JSON.
 THOUGHT_THEN_CALL = re.compile(r"(\s*<think>.*?</think>)?(.*)", re.DOTALL)
 
 
 def read_turns(value: Any, name: str) -> list[Turn]:
     items = as_list(value, name)
-    check_count(items)
     turns: list[Turn] = []
-    for item in items:
-        plain = read_plain_turn(item)
-        if plain:
+    for item in items[:MAX_TURNS]:
+        if plain := read_plain_turn(item):
             turns.append(plain)
             continue
         fields = fields_of(item)
@@ -36,25 +33,19 @@ def read_turns(value: Any, name: str) -> list[Turn]:
             add_calls(turns, fields)
         else:
             turns += read_turn(item, fields)
-    check_count(turns)
+    if max(len(items), len(turns)) > MAX_TURNS:
+        raise InputError(f"more than {MAX_TURNS:,} turns. Split the conversation.")
     return turns
 
 
 def read_plain_turn(item: Any) -> Turn | None:
     """Nearly all turns are just a speaker and a text. This is a short cut for those."""
-    if type(item) is not dict or len(item) != 2:
-        return None
-    speaker = item.get("role") or item.get("from")
-    text = item.get("content") or item.get("value")
-    if type(speaker) is not str or type(text) is not str:
-        return None
-    role = dialects.ROLES.get(speaker)
-    return Turn(role, text) if role and role != "call" else None
-
-
-def check_count(turns: list[Any]) -> None:
-    if len(turns) > MAX_TURNS:
-        raise InputError(f"more than {MAX_TURNS:,} turns. Split the conversation.")
+    match item:
+        case {"role": str(who), "content": str(text)} | {"from": str(who), "value": str(text)}:
+            role = dialects.ROLES.get(who, "call")
+            if role != "call" and len(item) == 2:
+                return Turn(role, text)
+    return None
 
 
 def as_list(cell: Any, name: str) -> list[Any]:
@@ -66,8 +57,13 @@ def as_list(cell: Any, name: str) -> list[Any]:
     return []
 
 
-def take(fields: Json, names: tuple[str, ...]) -> Any:
-    """The first of these fields. What is never taken is left for the template, or reported."""
+def one_or_several(cell: Any, name: str) -> list[Any]:
+    value = parse_cell(cell)
+    return [value] if isinstance(value, dict) else list(map(parse_cell, as_list(value, name)))
+
+
+def pop_first(fields: Json, names: tuple[str, ...]) -> Any:
+    """The first of these fields. What stays is left for the template, or reported."""
     name = first_of(names, fields)
     return fields.pop(name) if name else None
 
@@ -84,29 +80,29 @@ def is_exchange(item: Any, fields: Json) -> bool:
 def read_exchange(item: Any, fields: Json) -> list[Turn]:
     if isinstance(item, list):
         return [Turn("user", as_text(item[0])), Turn("assistant", as_text(item[1]))]
-    system = as_text(take(fields, dialects.SYSTEMS))
-    question = Turn("user", as_text(take(fields, dialects.ASKERS)))
-    answer = Turn("assistant", as_text(take(fields, dialects.ANSWERERS)))
+    system = as_text(pop_first(fields, dialects.SYSTEMS))
+    question = Turn("user", as_text(pop_first(fields, dialects.ASKERS)))
+    answer = Turn("assistant", as_text(pop_first(fields, dialects.ANSWERERS)))
     add_fields(answer, fields)
     return [Turn("system", system), question, answer] if system else [question, answer]
 
 
 def read_turn(item: Any, fields: Json) -> list[Turn]:
     """One turn, and before it one more for each tool's result that is among its parts."""
-    speaker = take(fields, dialects.SPEAKERS) or ("user" if "parts" in fields else None)
+    speaker = pop_first(fields, dialects.SPEAKERS) or ("user" if "parts" in fields else None)
     known = dialects.CONTENTS + dialects.CALLS + dialects.REASONING
-    if not speaker and first_of(dialects.CONTENTS, fields):
-        raise InputError(f"a turn with the keys {listed(item)} names no role. {AS_OPENAI}")
     if not speaker or not any(column(key) in known for key in item):
-        found = f"the keys {listed(item)}" if isinstance(item, dict) else "no keys"
-        raise InputError(f"a turn has {found}. {AS_OPENAI}")
+        raise InputError(
+            f"a turn with the keys {listed(fields_of(item))} names no role, or no content. Write "
+            'each as {"role": ..., "content": ...}.'
+        )
     role = dialects.ROLES.get(column(speaker))
     if role is None:
         raise InputError(
             f"the role {str(speaker)[:80]!r} is unknown. Use system, user, assistant or tool."
         )
     turn = Turn(role)
-    results = add_content(turn, take(fields, dialects.CONTENTS))
+    results = add_content(turn, pop_first(fields, dialects.CONTENTS))
     add_fields(turn, fields)
     if (turn.calls or turn.reasoning) and role != "assistant":
         raise InputError(f"a {role} turn has tool calls or reasoning. Give them to the assistant.")
@@ -117,7 +113,8 @@ def add_content(turn: Turn, content: Any) -> list[Turn]:
     """Content is a text, an object, or a list of parts. It returns the results among those."""
     parts = content if isinstance(content, list) else [content]
     kinds = [kind_of_part(part) for part in parts]
-    if None in kinds or (turn.role == "tool" and not all(map(is_text_or_object, parts))):
+    has_bare_values = not all(isinstance(part, str | dict) for part in parts)
+    if None in kinds or (turn.role == "tool" and has_bare_values):
         is_typed = any("type" in fields_of(part) for part in parts)
         if turn.role == "tool" or (turn.role == "assistant" and not is_typed):
             turn.text += as_text(content)  # It is the answer, or the result, as JSON.
@@ -128,20 +125,18 @@ def add_content(turn: Turn, content: Any) -> list[Turn]:
 
     results = []
     for part, kind in zip(parts, kinds, strict=True):
-        body = body_of_part(part)
+        fields = fields_of(part)
+        # A part holds its fields beside its `type`, or else under the name of its kind.
+        body = part if "type" in fields else fields.get(first_of(dialects.PARTS, fields))
         if kind == "text":
             turn.text += text_in(part)
         elif kind == "reasoning":
             turn.reasoning += text_in(part)
         elif kind == "call":
-            turn.calls += read_calls(take(fields_of(part), dialects.CONTENTS) or body, "tool_call")
+            turn.calls += read_calls(pop_first(fields, dialects.CONTENTS) or body, "tool_call")
         else:
             results.append(read_result(body))
     return results
-
-
-def is_text_or_object(part: Any) -> bool:
-    return isinstance(part, str | dict)
 
 
 def kind_of_part(part: Any) -> str | None:
@@ -156,12 +151,6 @@ def kind_of_part(part: Any) -> str | None:
     return dialects.PARTS.get(names.pop()) if len(names) == 1 else None
 
 
-def body_of_part(part: Any) -> Any:
-    """A part holds its fields beside its `type`, or else under the name of its kind."""
-    fields = fields_of(part)
-    return part if "type" in fields else fields.get(first_of(tuple(dialects.PARTS), fields) or "")
-
-
 def text_in(part: Any) -> str:
     """The text of a part, which may lie under further keys, as Bedrock's reasoning does."""
     if isinstance(part, list):
@@ -170,9 +159,9 @@ def text_in(part: Any) -> str:
         return as_text(part)
     fields = fields_of(part)
     name = first_of((*dialects.CONTENTS, *dialects.PARTS, "reasoningtext"), fields)
-    if name is None and fields.keys() - {"type"}:
+    if not name and fields.keys() - {"type"}:
         raise InputError(f'a part has the keys {listed(part)}. Put its text under "text".')
-    return text_in(fields.get(name or ""))
+    return text_in(fields.get(name))
 
 
 def add_fields(turn: Turn, fields: Json) -> None:
@@ -182,7 +171,7 @@ def add_fields(turn: Turn, fields: Json) -> None:
     for name in dialects.CALLS:
         turn.calls += read_calls(fields.pop(name, None), name)
     turn.is_excluded |= is_excluded(fields)
-    marks = (*dialects.MARKS, dialects.VERDICT)
+    marks = (*dialects.MARKS, "label")
     turn.extras = {key: item for key, item in fields.items() if key not in marks and item != []}
 
 
@@ -194,27 +183,23 @@ def add_reasoning(turn: Turn, values: list[Any]) -> None:
 
 def is_excluded(marks: Json, remedy: str = "") -> bool:
     """Do these fields of a turn, or columns of a row, say that it is not to be trained?"""
-    for name in (*dialects.MARKS, dialects.VERDICT):
+    for name in (*dialects.MARKS, "label"):
         value = column(as_text(marks.get(name)))
-        if name == dialects.VERDICT:
-            is_unclear = bool(BAD_OR_A_CLASS.fullmatch(value))
-        elif NO.fullmatch(value):
+        # A label that is false leaves the answer out. One that is 0 may mean that, or be a class.
+        if value == "false" or (name != "label" and NO.fullmatch(value)):
             return True
-        else:
-            is_unclear = not YES.fullmatch(value)
-        if is_unclear:
+        if BAD_OR_A_CLASS.fullmatch(value) if name == "label" else not YES.fullmatch(value):
             raise InputError(
                 f"its {name} is {value[:40]!r}, but an answer is either trained in full or not at "
                 "all. Write true to train it, or false to leave it out." + remedy.format(name)
             )
-    return value == "false"  # The verdict was read last.
+    return False
 
 
 def add_calls(turns: list[Turn], fields: Json) -> None:
     """ShareGPT gives calls a turn of their own. They join what the assistant has just said."""
-    take(fields, dialects.SPEAKERS)
-    found = THOUGHT_THEN_CALL.fullmatch(as_text(take(fields, dialects.CONTENTS)))
-    thought, calls = found.groups("") if found else ("", "")
+    pop_first(fields, dialects.SPEAKERS)
+    thought, calls = THOUGHT_THEN_CALL.findall(as_text(pop_first(fields, dialects.CONTENTS)))[0]
     if not turns or turns[-1].role != "assistant":
         turns.append(Turn("assistant"))
     turn = turns[-1]
@@ -223,20 +208,18 @@ def add_calls(turns: list[Turn], fields: Json) -> None:
     add_fields(turn, fields)
 
 
-def read_calls(cell: Any, name: str) -> tuple[Call, ...]:
-    value = parse_cell(cell)
-    calls = [value] if isinstance(value, dict) else as_list(value, name)
-    return tuple(read_call(parse_cell(call)) for call in calls)
+def read_calls(cell: Any, name: str) -> tuple[ToolCall, ...]:
+    return tuple(map(read_call, one_or_several(cell, name)))
 
 
-def read_call(call: Any) -> Call:
+def read_call(call: Any) -> ToolCall:
     outer = fields_of(call)
     inner = fields_of(outer.get("function")) or outer
     name = inner.get("name")
     if not name or not isinstance(name, str):
         raise InputError('a tool call has no name. Write it as {"name": ..., "arguments": {...}}.')
     # OpenAI stores the arguments as a JSON string.
-    arguments = parse_cell(take(inner, dialects.ARGUMENTS) or {})
+    arguments = parse_cell(pop_first(inner, dialects.ARGUMENTS) or {})
     if not isinstance(arguments, dict):
         raise InputError(
             f"the arguments of the call to {name!r} are no JSON object: "
@@ -245,29 +228,27 @@ def read_call(call: Any) -> Call:
     others = inner.keys() - {"name", "type", "index", "function", *dialects.CALL_IDS}
     if others and not arguments:
         raise InputError(f'a tool call has the keys {listed(others)}. Put them under "arguments".')
-    return Call(name, arguments, as_text(take(outer, dialects.CALL_IDS)))
+    return ToolCall(name, arguments, as_text(pop_first(outer, dialects.CALL_IDS)))
 
 
 def read_result(result: Any) -> Turn:
     fields = fields_of(result)
     turn = Turn("tool")
-    content = take(fields, ("content", "response", "value"))
+    content = pop_first(fields, ("content", "response", "value"))
     if isinstance(content, list):  # Bedrock puts an object under the key "json".
         for part in content:
             add_content(turn, as_text(fields_of(part).get("json")) or part)
     else:
         turn.text = as_text(content)
-    links = {"tool_call_id": take(fields, dialects.CALL_IDS), "name": fields.get("name")}
+    links = {"tool_call_id": pop_first(fields, dialects.CALL_IDS), "name": fields.get("name")}
     turn.extras = {key: as_text(value) for key, value in links.items() if value}
     return turn
 
 
 def read_tools(cell: Any, name: str) -> list[Json]:
     """Each tool as OpenAI writes it, which is what chat templates expect."""
-    value = parse_cell(cell)
     tools = []
-    for tool in [value] if isinstance(value, dict) else as_list(value, name):
-        tool = parse_cell(tool)
+    for tool in one_or_several(cell, name):
         fields = fields_of(tool)
         group = first_of(("tools", "functiondeclarations", "function_declarations"), fields)
         if group:
@@ -280,7 +261,7 @@ def read_tools(cell: Any, name: str) -> list[Json]:
             tools.append(tool)
         else:
             raise InputError(f'a tool in {name!r} has no name. Write each as {{"name": ...}}.')
-    return map_leaves(tools, plain_number)
+    return map_leaves(tools, Number, float)
 
 
 def function_of(tool: Any) -> Json:

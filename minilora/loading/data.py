@@ -1,126 +1,90 @@
-"""The options about data, turned into open files and examples."""
+# SHIM: the whole file
+# ruff: noqa
+# mypy: ignore-errors
+from array import array
+from itertools import accumulate
+from types import SimpleNamespace
 
-import shlex
-from functools import partial
-from typing import NamedTuple
-
-from minilora.data.content import Limits
-from minilora.data.dataset import Grouping, Reading, Source, open_files
-from minilora.data.dialects import Shape
-from minilora.data.examples import Examples
-from minilora.data.held_out import hold_out, without_held_out
-from minilora.data.splits import Want
-from minilora.data.tokenise import read_examples
-from minilora.data.tokenizer import load_tokenizer
-from minilora.errors import InputError
-from minilora.formats.run_folder.listing import results_among
-from minilora.loading.description import Description
-from minilora.loading.format import row_templates
-from minilora.options.config import Config
-from minilora.system.hub import Repo
-from minilora.system.messages import note
+from minilora.data.files import HELD_OUT, TO_SCORE
 
 
-class TrainingFiles(NamedTuple):
-    data: list[Source]
-    eval_data: list[Source]
+def new():
+    from minilora.run import data
 
-    @property
-    def shapes(self) -> list[Shape]:
-        return [source.shape for source in self.data + self.eval_data]
+    return data
 
 
-class Split(NamedTuple):
-    whole: Examples  # all of --data
-    training: Examples
-    held_out: Examples
+class OldExamples:
+    def __init__(self, examples):
+        self.new = examples
+        self.texts = records = examples.records
+        self.counts, self.shared = examples.counts, examples.shared
+        self.group_count = len(examples)
+        self.group_bounds = [0, *accumulate(map(len, examples.groups))]
+        self.prompt_lengths = [record.prompt_length for record in records]
+        self.lengths, self.group = examples.lengths, examples.__getitem__
+        self.fingerprint, self.row_fingerprint = examples.fingerprint, examples.row_fingerprint
+
+    ids = property(lambda self: [n for record in self.texts for n in record.ids])
+    trained = property(lambda self: b"".join(record.trained for record in self.texts))
+    digests = property(lambda self: self.new.token_hashes())
+    row_digests = property(lambda self: self.new.row_hashes())
+
+    def __len__(self):
+        return len(self.texts)
+
+    def __getitem__(self, index):
+        return self.texts[index].example
+
+    def group_lengths(self):
+        return [sum(len(record.ids) for record in group) for group in self.new.groups]
+
+    def subset(self, groups):
+        return OldExamples(self.new.subset(groups))
 
 
-def reading_of(config: Config, grouping: Grouping | None = None, answers: bool = True) -> Reading:
-    templates = row_templates(config)
-    has_own_rows = grouping and grouping.rows and config.objective != "dpo"
-    return Reading(
-        templates=templates,
-        ignored=config.ignore_columns,
-        checks_unused=not (any(templates) or has_own_rows or "others" in config.ignore_columns),
-        answers=answers,
-        grouping=grouping or Grouping(),
-        encoding=config.encoding,
-        keeps_format=partial(flags_that_keep_the_format, config),
-    )
+def objective_of(config, grouping):
+    method = grouping.rows or grouping.reason_to_skip
+    return method.__self__ if method and config.objective != "dpo" else None
 
 
-def flags_that_keep_the_format(config: Config) -> list[str]:
-    """A {column} template is the whole text, unless a chat template is asked for as well."""
-    if config.chat_template == "none":
-        return []
-    if config.chat_template:
-        return ["--chat-template", config.chat_template]
-    repo = Repo(config.tokenizer) if config.tokenizer else Repo(str(config.model), config.revision)
-    return ["--chat-template", "model"] if load_tokenizer(repo).chat_template else []
+def open_training_files(config, grouping):
+    return new().open_training_files(config, objective_of(config, grouping))
 
 
-def open_training_files(config: Config, grouping: Grouping) -> TrainingFiles:
-    reading = reading_of(config, grouping)
-    data = open_files(config.data, reading, results_among)
-    if config.eval_data and config.eval_fraction is not None:
-        unused = "--eval-data" if config.eval_fraction == 0 else "--eval-fraction"
-        note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
-    if not config.eval_data or config.eval_fraction == 0:
-        return TrainingFiles(data, [])
-    return TrainingFiles(data, open_held_out_files(config, grouping))
+def open_held_out_files(config, grouping):
+    return new().open_files(config, objective_of(config, grouping), HELD_OUT)
 
 
-def open_held_out_files(config: Config, grouping: Grouping) -> list[Source]:
-    return open_files(config.eval_data, reading_of(config, grouping), results_among, Want.HELD_OUT)
+def open_evaluation_files(config, grouping):
+    return new().open_files(config, objective_of(config, grouping), TO_SCORE)
 
 
-def open_evaluation_files(config: Config, grouping: Grouping) -> list[Source]:
-    return open_files(config.data, reading_of(config, grouping), results_among, Want.TO_SCORE)
+def open_prompt_files(config):
+    return new().open_files(config, answers=False)
 
 
-def open_prompt_files(config: Config) -> list[Source]:
-    return open_files(config.data, reading_of(config, answers=False), results_among)
+def examples_from(sources, description, max_rows=None, keeps_text=False):
+    if not hasattr(sources[0], "shape"):
+        return new().encode_rows(sources[0], description)
+    return OldExamples(new().examples_from(sources, description, max_rows, keeps_text))
 
 
-def examples_from(
-    sources: list[Source],
-    description: Description,
-    max_rows: int | None = None,
-    keeps_text: bool = False,
-) -> Examples:
-    config = description.config
-    limits = Limits(description.max_length, bool(config.max_length), config.train_on, keeps_text)
-    examples = read_examples(sources, description.form, limits, max_rows)
-    if description.tokenizer.size > description.vocab:
-        check_token(max(examples.ids), description)
-    return examples
+class Split(tuple):
+    whole, training, held_out = (property(lambda self, n=n: self[n]) for n in range(3))
 
 
-def read_split(files: TrainingFiles, description: Description, keeps_text: bool = False) -> Split:
-    """With `keeps_text`, the held-out examples have their text beside their tokens."""
-    config = description.config
-    whole = examples_from(
-        files.data, description, config.max_rows, keeps_text and not files.eval_data
-    )
-    if files.eval_data:
-        held_out = examples_from(files.eval_data, description, keeps_text=keeps_text)
-        training = whole if config.old_split else without_held_out(whole, held_out)
-    else:
-        seed = seed_of_split(config)
-        training, held_out = hold_out(whole, config.eval_fraction, seed, config.old_split)
-    training.texts = []
-    return Split(whole, training, held_out)
+def read_split(files, description, keeps_text=False):
+    return Split(map(OldExamples, new().read_split(files, description, keeps_text)))
 
 
-def seed_of_split(config: Config) -> int:
-    return config.seed if config.split_seed is None else config.split_seed
+def seed_of_split(config):
+    return new().seed_of_split(config)
 
 
-def check_token(number: int, description: Description) -> None:
-    if number >= description.vocab:
-        text = description.tokenizer.decode([number])
-        raise InputError(
-            f"The token {text!r} has id {number}, but the model has {description.vocab} rows. "
-            f"Remove it from the text, or train a row for it with --add-tokens {shlex.quote(text)}"
-        )
+def check_token(number, description):
+    new().check_ids([number], description)
+
+
+def reading_of(config, answers=True):
+    return new().reading_of(config, answers=answers)

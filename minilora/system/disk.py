@@ -28,15 +28,13 @@ ESCAPE_BASED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ex
 # JSON can spell half of a UTF-16 surrogate pair, which is no character.
 HALF = re.compile("[\ud800-\udfff]")
 ESCAPED_HALF = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
-HALF_A_PAIR = "half of a \\uD800 pair is not a character"
-NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+TOO_DEEP = f"nested more than {MAX_DEPTH} deep. Flatten it."
 
 
 def read_bytes(path: Path, name: object) -> bytes:
     try:
         data = path.read_bytes()
-        is_gzip = data.startswith(b"\x1f\x8b")
-        return unpack(data, name) if is_gzip else data
+        return unpack(data, name) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {cause}. Check it, or copy it again.") from None
@@ -45,15 +43,13 @@ def read_bytes(path: Path, name: object) -> bytes:
 def unpack(data: bytes, name: object) -> bytes:
     """A first pass only counts, so a file that is too large is refused before it fills memory."""
     limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * len(data)), MAX_UNPACKED)
-    size = 0
     with gzip.open(io.BytesIO(data)) as stream:
-        while block := stream.read(2**22):
-            size += len(block)
-            if size > limit:
-                raise InputError(
-                    f"{name} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip "
-                    "file of its size. If that is right, unpack it yourself, or split it."
-                )
+        size = stream.seek(limit + 1)  # It stops at the end, and keeps nothing that it passes.
+        if size > limit:
+            raise InputError(
+                f"{name} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip file of "
+                "its size. If that is right, unpack it yourself, or split it."
+            )
         stream.rewind()
         return stream.read(size)
 
@@ -68,90 +64,90 @@ def read_text(
     """The text of a file, with \\n for every line end. Only with `guess` may it not be Unicode."""
     name = name or path
     data = read_bytes(path, name)
-    chosen = encoding or (detect_encoding(data) if guess else json.detect_encoding(data))
+    encoding = encoding or (guess_encoding(data, name) if guess else json.detect_encoding(data))
     try:
-        text = data.decode(chosen)
+        text = data.decode(encoding)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{name}, line {line}: not valid {chosen}. {remedy}") from None
-    is_guessed = guess and not encoding and not chosen.startswith("utf-8")
-    # the first line that is not UTF-8, which must be found while the bytes are still there
-    line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1 if is_guessed else 0
+        raise InputError(f"{name}, line {line}: not valid {encoding}. {remedy}") from None
     del data  # Each step below may copy the text, and two copies are enough.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{name}, line {line}: a zero byte, so not {chosen} text. {remedy}")
+        raise InputError(f"{name}, line {line}: a zero byte, so not {encoding} text. {remedy}")
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark, and DOS's end of file
-    text = re.sub(r"\r{1,2}\n|\r", "\n", text)
-    if is_guessed:
-        announce_encoding(name, chosen, text, remedy, line)
-    return text
+    return re.sub(r"\r{1,2}\n|\r", "\n", text)
 
 
-def detect_encoding(data: bytes) -> str:
+def guess_encoding(data: bytes, name: object) -> str:
     import chardet  # --help imports this file, and must work before anything is installed.
 
-    # UTF-16 with no mark is known by its share of zero bytes. In Chinese or Thai rows there are
-    # enough of them only at the start, where the names of the columns are.
-    examined = 200 if 0 in data[:200] else len(data) + 1
     found = chardet.detect(
         data,
-        max_bytes=examined,
+        # UTF-16 with no mark is known by its share of zero bytes. In Chinese or Thai rows there are
+        # enough of them only at the start, where the names of the columns are.
+        max_bytes=200 if 0 in data[:200] else len(data) + 1,
         prefer_superset=True,
         compat_names=False,
         exclude_encodings=ESCAPE_BASED,
     )
-    return found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
-
-
-def announce_encoding(name: object, encoding: str, text: str, remedy: str, bad_line: int) -> None:
-    """Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart."""
-    found = NOT_ASCII.search(text)
-    if encoding.startswith("utf"):
-        note(f"{name} is read as {encoding}. Is that wrong? {remedy}")
-    elif found:
-        line = text.count("\n", 0, found.start()) + 1
-        before = text[max(0, found.start() - 100) : found.start()].rpartition("\n")[2]
-        after = text[found.start() : found.start() + 100].partition("\n")[0]
+    encoding = found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
+    if encoding.startswith(("utf-16", "utf-32")):
+        note(f"{name} is read as {encoding}. If that is wrong, give --encoding.")
+    elif not encoding.startswith("utf-8") and not data.isascii():
+        # Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart.
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        sample = data.lstrip(bytes(range(128)))[:100].decode(encoding, "replace")
         note(
-            f"{name} is not UTF-8 at line {bad_line}: it has another encoding, or it is UTF-8 that "
-            f"is damaged there. It is read as {encoding}. Line {line} then has {before + after!r}. "
-            f"Is that wrong? {remedy}"
+            f"{name} is not UTF-8 at line {line}: it has another encoding, or it is UTF-8 that is "
+            f"damaged there. It is read as {encoding}, and then has {sample!r}. If that is wrong, "
+            "mend that line, or give --encoding."
         )
+    return encoding
 
 
-def depth(value: Any) -> int:
+def check_depth(value: Any, path: object = "it") -> None:
     """It goes a level at a time, since recursion would overflow on the values that it is for."""
-    count = 0
     level = [value]
-    while True:
+    for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
         if not containers:
-            return count
-        count += 1
+            return
         level = []
         for container in containers:
             level += container.values() if isinstance(container, dict) else container
+    raise InputError(f"{path} is {TOO_DEEP}")
 
 
-def check_depth(value: Any, path: Path) -> None:
-    if depth(value) > MAX_DEPTH:
-        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep. Restore or flatten it.")
+def check_characters(text: str, path: object = "it") -> None:
+    if HALF.search(text):
+        raise InputError(f"{path} has half of a \\uD800 pair, which is no character. Mend it.")
+
+
+def check_json(value: Any, source: str, path: object = "it") -> None:
+    """`source` is the text of `value`, which shows quickly that most values are fine."""
+    if source.count("[") + source.count("{") > MAX_DEPTH:
+        check_depth(value, path)
+    if ESCAPED_HALF.search(source):
+        check_characters(json.dumps(value, ensure_ascii=False, default=str), path)
 
 
 def read_json(path: Path) -> Json:
     text = read_text(path)
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{path} is not valid JSON: {cause}. Restore or fetch it again.") from None
+    except RecursionError:
+        raise InputError(f"{path} is {TOO_DEEP}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Restore or fetch it again.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or fetch it again.")
-    check_depth(value, path)
-    if ESCAPED_HALF.search(text) and HALF.search(json.dumps(value, ensure_ascii=False)):
-        raise InputError(f"{path}: {HALF_A_PAIR}. Restore or fetch it again.")
+    check_json(value, text, path)
     return value
+
+
+def optional_json(path: Path) -> Json:
+    """It is empty if there is no such file."""
+    return read_json(path) if path.is_file() else {}
 
 
 @contextmanager

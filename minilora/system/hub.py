@@ -1,25 +1,31 @@
-"""A model's files, one at a time, from a folder or the Hugging Face Hub."""
+"""A model or a data set as a local folder. One from the Hugging Face Hub lies in its cache."""
 
+import glob
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import (
-    _CACHED_NO_EXIST,
-    HfApi,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
+from huggingface_hub import constants, errors, snapshot_download
+from tqdm import tqdm
 
 from minilora.errors import InputError, did_you_mean
-from minilora.system.disk import Json, read_json
+from minilora.system.disk import read_json
 from minilora.system.messages import note
 
+# fmt: off
+SMALL_FILES = (
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
+    "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
+)
+# fmt: on
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+CAUSES = {
+    errors.GatedRepoError: f"it is gated. Accept its terms on its Hub page, then {LOG_IN}",
+    errors.RepositoryNotFoundError: f"it does not exist or is private. Check the name, or {LOG_IN}",
+    errors.RevisionNotFoundError: "it has no revision {revision!r}. Give another --revision",
+}
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 ALIASES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M",
@@ -98,10 +104,6 @@ ALIASES = {
 }
 
 
-class NoSuchRevision(InputError):
-    """The repository exists, but not under this branch, tag or commit."""
-
-
 def locate(name: str) -> str:
     """An alias, Hub id or folder, as a Hub id or an absolute path."""
     path = Path(name).expanduser()
@@ -123,115 +125,107 @@ def locate(name: str) -> str:
     )
 
 
-def status(error: BaseException) -> int | None:
-    """The Hub's answer, if it gave one. Its client reports most of them as a lost connection."""
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return None if response is None else response.status_code
+def download(
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    kind: str = "model",
+    needed: Sequence[str] = (),
+) -> Path:
+    """A folder with the `needed` files, and any that match `patterns`. `name` is from `locate`."""
+    folder = Path(name)
+    if not folder.is_absolute():
+        try:
+            found = snapshot_download(
+                name,
+                repo_type=kind,
+                revision=revision,
+                allow_patterns=[*patterns, *map(glob.escape, needed)],
+                local_files_only=constants.HF_HUB_OFFLINE,
+                tqdm_class=partial(tqdm, delay=1, disable=None),  # type: ignore[call-overload]
+            )
+        except errors.IncompleteSnapshotError as error:
+            note(f"Warning: the Hub is out of reach, and the cache has only some files of {name}.")
+            found = error.snapshot_path
+        except Exception as error:  # The client lets its HTTP library's own errors through.
+            cause = cause_of(error, revision)
+            raise InputError(f"Cannot get {name}: {cause}. A local copy works too.") from None
+        folder = Path(found)
+    for file in needed:
+        if not (folder / file).is_file():
+            raise InputError(
+                f"{name} has no {file}. Check the name, and offline, that the file is in the cache. "
+                "An adapter goes after --adapter, and GGUF cannot be trained."
+            )
+    return folder
 
 
-@dataclass
+def cause_of(error: Exception, revision: str | None) -> str:
+    if type(error) in CAUSES:
+        return CAUSES[type(error)].format(revision=revision)
+    if constants.HF_HUB_OFFLINE:
+        return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
+    cause = " ".join(str(error.__cause__ or error).split())
+    return f"{cause} Check the connection, any proxy and the free disk space, or {LOG_IN}"
+
+
+def download_model(name: str, revision: str | None) -> Path:
+    """All but the weights, so that a mistake costs no long download."""
+    return download(name, revision, SMALL_FILES, needed=["config.json"])
+
+
+def download_weights(name: str, revision: str | None) -> Path:
+    """One set of weights. Repositories often hold a second copy, so this never takes a pattern."""
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        index = f"{weights}.index.json"
+        folder = download(name, revision, ["config.json", weights, index])
+        if (folder / weights).is_file():
+            return folder
+        if (folder / index).is_file():
+            shards = read_json(folder / index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise InputError(f"{folder / index} has no weight_map. Fetch it again.")
+            return download(name, revision, [], needed=sorted(set(map(str, shards.values()))))
+    raise InputError(
+        f"{name} has no model.safetensors or pytorch_model.bin, nor an index of shards. Give a "
+        "complete model, and offline, one that is in the cache. GGUF cannot be trained."
+    )
+
+
+def commit_of(folder: Path) -> str | None:
+    """The cache names each folder for its commit. Any other folder has none."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+# SHIM: all from here on
 class Repo:
-    name: str  # as `locate` gives it
-    revision: str | None = None
-    kind: str = "model"
-    # Set by the first download, so that all files are of one commit even if the branch moves.
-    commit: str | None = None
+    def __init__(self, name: str, revision: str | None = None, commit: str | None = None) -> None:
+        self.name, self.revision, self.commit = name, revision, commit
+        self.local = Path(name).is_absolute()
+        self.small: Path | None = None
 
     @property
-    def local(self) -> bool:
-        return Path(self.name).is_absolute()
+    def folder(self) -> Path:
+        if self.small is None:
+            self.small = download_model(self.name, self.commit or self.revision)
+            self.commit = self.commit if self.local else commit_of(self.small)
+        return self.small
 
-    @cached_property
-    def unreachable(self) -> Exception | None:
-        """We ask once, since the client retries for half a minute on each uncached file."""
-        try:
-            get_hf_file_metadata(hf_hub_url(self.name, "config.json", repo_type=self.kind))
-        except Exception as error:
-            if status(error) is None:
-                note(f"The Hub is offline or out of reach, so {self.name} comes from the cache.")
-                return error
-        return None
-
-    def find(self, file: str, required: bool = False) -> Path | None:
+    def find(self, file: str) -> Path | None:
         if self.local:
-            path = Path(self.name, file)
-            return path if path.is_file() else None
-        revision = self.commit or self.revision
-        cached = try_to_load_from_cache(self.name, file, revision=revision, repo_type=self.kind)
-        if cached is _CACHED_NO_EXIST and not required:  # So the Hub need not answer again.
-            return None
-        try:
-            found = hf_hub_download(
-                self.name,
-                file,
-                repo_type=self.kind,
-                revision=revision,
-                local_files_only=self.unreachable is not None,
-            )
-        except errors.EntryNotFoundError as error:
-            if required or not (status(error) == 404 or self.unreachable):
-                raise self.refusal(file, error) from None
-            return None
-        except Exception as error:  # the client lets its HTTP library's own errors through
-            raise self.refusal(file, error) from None
-        snapshot = re.search(r"/snapshots/([0-9a-f]{40})/", Path(found).as_posix())
-        if snapshot:
-            self.commit = snapshot[1]
-        return Path(found)
+            folder = Path(self.name)
+        elif file in (*SMALL_FILES, "config.json") and not hasattr(self, "is_adapter"):
+            folder = self.folder
+        elif file.startswith(("model", "pytorch_model")):
+            folder = download_weights(self.name, commit_of(self.folder))
+        else:
+            self.is_adapter = True
+            folder = download(self.name, self.revision, [file, "adapter_config.json"])
+        return folder / file if (folder / file).is_file() else None
 
     def need(self, file: str) -> Path:
-        path = self.find(file, required=True)
-        if path:
-            return path
-        if any(Path(self.name).glob("*.gguf")):
-            raise InputError(f"{self.name} holds GGUF, which cannot be trained. Use the original.")
-        hint = " An adapter goes after --adapter." if self.find("adapter_config.json") else ""
-        raise InputError(f"{self.name} has no {file}. Give a complete model folder.{hint}")
+        return self.find(file) or download(self.name, self.commit, [], needed=[file]) / file
 
-    def json(self, file: str) -> Json:
-        """An optional JSON file: empty when absent."""
+    def json(self, file: str) -> dict:
         path = self.find(file)
         return read_json(path) if path else {}
-
-    def files(self) -> list[str]:
-        if self.unreachable:
-            return self.cached_files()
-        try:
-            return HfApi().list_repo_files(self.name, repo_type=self.kind, revision=self.revision)
-        except Exception as error:
-            raise self.refusal("the list of files", error) from None
-
-    def cached_files(self) -> list[str]:
-        cache = Path(constants.HF_HUB_CACHE, "--".join([f"{self.kind}s", *self.name.split("/")]))
-        revision = self.revision or "main"
-        branch = cache / "refs" / revision
-        snapshot = cache / "snapshots" / (branch.read_text() if branch.is_file() else revision)
-        if not snapshot.is_dir():
-            refusal = self.refusal("the list of files", errors.LocalEntryNotFoundError("offline"))
-            raise NoSuchRevision(refusal) if self.revision else refusal
-        files = [file for file in snapshot.rglob("*") if file.is_file()]
-        return [file.relative_to(snapshot).as_posix() for file in files]
-
-    def refusal(self, file: str, error: Exception) -> InputError:
-        log_in = "log in with `hf auth login` or set HF_TOKEN"
-        if isinstance(error, errors.GatedRepoError):
-            cause = f"it is gated. Accept its terms on its Hub page, then {log_in}"
-        elif isinstance(error, errors.RevisionNotFoundError) and self.commit:
-            cause = f"its commit {self.commit} is gone. Give a --revision with the same weights"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            cause = f"it has no revision {self.revision!r}. Check --revision"
-        elif isinstance(error, errors.RepositoryNotFoundError) or status(error) == 401:
-            cause = f"it does not exist or is private. Check the name, or {log_in}"
-        elif status(error) == 403:
-            cause = f"the server refused (403 Forbidden). Check your proxy or mirror, or {log_in}"
-        elif status(error) == 404:
-            cause = "there is no such file (404). Check the name and the revision"
-        elif status(error):
-            cause = f"the server answered {status(error)}. Try again later, or set HF_HUB_OFFLINE=1"
-        elif constants.HF_HUB_OFFLINE:
-            cause = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
-        else:
-            first_error = self.unreachable or error.__cause__ or error
-            cause = f"{first_error}. Check the connection and the free disk space"
-        kind = NoSuchRevision if isinstance(error, errors.RevisionNotFoundError) else InputError
-        return kind(f"Cannot get {file} of {self.name}: {cause}. A local copy works too.")

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import transformers
 
-from minilora.data import encode as encoding
+from minilora.chat import encode as encoding
 
 KINDS = ["bytes", "pieces", "legacy"]
 SHAPES = {
@@ -239,7 +239,7 @@ def test_cut_and_skipped_rows_are_counted(model, preview, refused, shape):
 def test_long_text_is_divided_with_nothing_lost(
     model, preview, tmp_path, monkeypatch, kind, length
 ):
-    monkeypatch.setattr(encoding, "STRETCH", 30)
+    monkeypatch.setattr(encoding, "CHUNK", 30)
     rng, tokenizer = random.Random(length), decoder(folder := model("llama", kind))
     for count in range(20, 26):
         text = "a" + "".join(random_text(rng) for _ in range(count))

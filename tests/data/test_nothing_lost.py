@@ -10,7 +10,7 @@ import pytest
 import tiny
 from chats import TOOLS, assistant, call, chat, result, system, user
 
-from minilora.data import answers, jinja
+from minilora.chat import answers, jinja
 
 CHATML = tiny.TEMPLATES["chatml"]
 ROW = {"question": "Open?", "answer": "No"}

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import tiny
 
-from minilora.data import json_rows
+from minilora.data import readers
 
 CELLS = [
     "007",
@@ -183,7 +183,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
 def test_bad_data_is_refused_by_file_and_row_without_weights(
     copy, refused, monkeypatch, tmp_path, name, content, named
 ):
-    monkeypatch.setattr(json_rows, "MAX_ROW", 500_000)
+    monkeypatch.setattr(readers, "MAX_ROW", 500_000)
     ((folder := copy()) / "model.safetensors").unlink()
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     message = refused("train", model=folder, data=name)

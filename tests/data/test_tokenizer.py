@@ -5,8 +5,7 @@ import pytest
 import tiny
 import transformers
 
-from minilora.data.tokenizer import Tokenizer, load_tokenizer
-from minilora.system.hub import Repo
+from minilora.chat.tokenizer import Tokenizer, load_tokenizer
 
 
 def test_vocab_and_merges_as_opt_has_them(tmp_path):
@@ -17,7 +16,7 @@ def test_vocab_and_merges_as_opt_has_them(tmp_path):
     end = {"__type": "AddedToken", "content": "</s>"}
     about = {"add_bos_token": True, "bos_token": end, "eos_token": end, "unk_token": "<unk>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(about | {"pad_token": None}))
-    ours, text = load_tokenizer(Repo(str(tmp_path))), "yes yes:) 你</s>\n\n"
+    ours, text = load_tokenizer(tmp_path), "yes yes:) 你</s>\n\n"
     expected = transformers.GPT2Tokenizer.from_pretrained(tmp_path)(text).input_ids
     assert ours.encode(ours.bos + text) == expected and expected[0] == tiny.EOS
     ours.save(tmp_path / "saved", None)
@@ -31,7 +30,7 @@ def test_truncation_and_padding_left_in_the_file_are_not_obeyed(copy):
     pad = {"strategy": {"Fixed": 30}, "direction": "Right", "pad_id": 0, "pad_type_id": 0}
     folder = copy("llama", "bytes")
     tiny.edit_json(folder / "tokenizer.json", truncation=cut, padding=pad | {"pad_token": "<unk>"})
-    assert len(load_tokenizer(Repo(str(folder))).encode("abcdfg")) == 6
+    assert len(load_tokenizer(folder).encode("abcdfg")) == 6
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces", "legacy"])
@@ -48,9 +47,9 @@ def test_encoding_in_stretches_equals_encoding_whole(kind, flag):
 def test_the_default_of_several_templates_and_the_file_that_beats_it(tmp_path):
     listed = [{"name": "rag", "template": "a"}, {"name": "default", "template": "b"}]
     tiny.write_tokenizer(tmp_path, chat_template=listed)
-    assert load_tokenizer(Repo(str(tmp_path))).chat_template == "b"
+    assert load_tokenizer(tmp_path).chat_template == "b"
     (tmp_path / "chat_template.jinja").write_text("c")
-    assert load_tokenizer(Repo(str(tmp_path))).chat_template == "c"
+    assert load_tokenizer(tmp_path).chat_template == "c"
 
 
 @pytest.mark.parametrize(

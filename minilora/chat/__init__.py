@@ -1,0 +1,1 @@
+"""Conversations -> tokens: the tokenizer, and the chat templates."""

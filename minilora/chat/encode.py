@@ -1,0 +1,240 @@
+"""A conversation or a plain text -> token ids, and which of them are trained."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+
+from minilora.chat.answers import Marked, Pieces, Text, mark_answers
+from minilora.chat.conversation import Conversation, Remarks, Shared
+from minilora.chat.format import Format
+from minilora.chat.tokenizer import BREAK, Tokenizer, readable
+from minilora.core.batch import Example
+
+BLOCK_LENGTH = 1024  # Plain text is divided at this many tokens, unless --max-length is given.
+CHUNK = 2**18  # how many characters of a long text are encoded at once
+LONGEST_LINE = 2**20
+OPPOSITE = bytes.maketrans(b"\0\1", b"\1\0")
+
+
+class Skip(Exception):
+    """The row cannot be used, for this reason. The other rows still are."""
+
+
+def stable_hash(content: array | bytes) -> int:
+    """The same in every process, unlike hash(). Stored splits and fingerprints rest on it."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+@dataclass(slots=True)
+class Record:
+    """An example as it is kept: five bytes a token, where lists would take forty."""
+
+    ids: array
+    trained: bytes  # 1 for each target
+    prompt_length: int = 0  # the tokens before the first answer; 0 for plain text
+    text: Text | None = None  # what it was made from, uncut, if that is to be kept
+    place: str = ""  # its file and row, if the text is kept
+    prompt_hashes: Sequence[int] = ()  # Rows that agree in these are held out together.
+    row_hash: int = 0  # of its row's cells, so no model or format changes it
+
+    @property
+    def example(self) -> Example:
+        return Example(self.ids.tolist(), list(map(bool, self.trained)))
+
+
+@dataclass
+class Encoder:
+    form: Format
+    max_length: int
+    cuts: bool  # If not, a row with an answer is skipped when it is longer.
+    train_on: str  # response, last or all
+    keeps_text: bool  # A metric or a list of the worst rows needs it beside the tokens.
+    old_split: int | None  # the format version whose held-out split is wanted
+    shared: Shared | None = None  # by all chats so far
+
+    def encode_text(self, text: str, remarks: Remarks) -> list[Record]:
+        form = self.form
+        if not form.without_end(text).strip():
+            raise Skip("no prompt or text")
+        if not form.answer_after:
+            length = self.max_length if self.cuts else min(self.max_length, BLOCK_LENGTH)
+            records = encode_blocks(text, form, length)
+            if len(records) > 1:
+                remarks.append(f"divided into blocks of {length}, with nothing lost")
+            return self.with_hashes(records, [], [], text)
+
+        before, marker, answer = text.rpartition(form.answer_after)
+        if not marker:
+            raise Skip(f"no {form.answer_after!r} for --answer-after")
+        if not form.without_end(answer).strip():
+            raise Skip("no answer")
+        asked = [before + marker]
+        prompt = form.with_bos(before + marker)
+        marked = Marked([Text([prompt, form.with_end(answer), ""], asked)], [hash(prompt)])
+        return self.with_hashes(self.encode_marked(marked, remarks), asked, marked.prompts)
+
+    def encode_chat(self, chat: Conversation, remarks: Remarks) -> list[Record]:
+        form = self.form
+        first = next((turn.text for turn in chat.turns if turn.role == "user"), "")
+        prompts = "\n".join(turn.text.strip() for turn in chat.turns if turn.role != "assistant")
+        for turn in chat.turns:
+            if turn.role == "assistant":  # The template adds the end token.
+                turn.text = form.without_end(turn.text)
+        chat = form.prepare(chat, remarks)
+
+        answers = {index: turn for index, turn in enumerate(chat.turns) if turn.is_answer}
+        excluded = [index for index, turn in answers.items() if turn.is_excluded]
+        wanted = [n for n, turn in answers.items() if not (turn.is_excluded or turn.is_context)]
+        if not wanted:
+            raise Skip("marked as not to be trained" if excluded else "no answer")
+        if excluded:
+            remarks.append(
+                "with an answer that is marked as not to be trained, and is only context"
+            )
+        if self.train_on == "last":
+            wanted = wanted[-1:]
+        marked = mark_answers(form, chat, wanted, self.max_length, remarks)
+
+        untrained = None
+        if self.train_on == "all" and excluded:
+            # We mark the excluded answers instead, and train the rest. That takes one whole text.
+            both = sorted(wanted + excluded)
+            texts = mark_answers(form, chat, both, self.max_length, remarks).texts
+            untrained = [only(text.pieces, both, excluded) for text in texts]
+        records = self.encode_marked(marked, remarks, untrained)
+
+        reasons = any(turn.reasoning or "</think>" in turn.text for turn in answers.values())
+        own = Shared(chat.system, chat.tools, reasons)
+        self.shared = own.narrowed(self.shared or own)
+        written = [first, prompts] if first else []
+        return self.with_hashes(records, written, marked.prompts, answers[wanted[-1]].text)
+
+    def encode_marked(
+        self, marked: Marked, remarks: Remarks, untrained: list[Pieces] | None = None
+    ) -> list[Record]:
+        """If `untrained` is one text, all of it is trained but for what it marks."""
+        limit = self.max_length
+        is_inverse = untrained and len(untrained) == 1
+        texts = untrained if untrained and is_inverse else [text.pieces for text in marked.texts]
+        is_cut = marked.is_cut
+        records = []
+        for pieces, text in zip_longest(texts, marked.texts):
+            kept = clip(pieces, self.form.tokenizer, limit)
+            ids, trained = encode_pieces(kept, self.form.tokenizer)
+            is_cut |= kept[1::2] != pieces[1::2] or 1 in trained[limit:]
+            trained = trained[:limit]
+            prompt_length = trained.find(1)
+            if is_inverse:
+                trained = b"\0" + trained[1:].translate(OPPOSITE)
+            elif prompt_length < 0:
+                continue
+            elif self.train_on == "all" and untrained is None:
+                trained = b"\0".ljust(len(trained), b"\1")
+            text = text if self.keeps_text else None
+            records.append(Record(array("i", ids[:limit]), trained, max(prompt_length, 0), text))
+            if BREAK in "".join(kept):
+                remarks.append(
+                    "with a special token spelt inside a turn, kept as plain text; "
+                    "--trust-special-tokens makes it the token"
+                )
+
+        # An answer without its end would teach the model not to finish.
+        if not self.cuts and (is_cut or not records):
+            raise Skip(f"longer than {limit:,} tokens")
+        if not records:
+            raise Skip(f"the prompt fills --max-length {limit}")
+        if is_cut:
+            remarks.append(f"cut at --max-length {limit}, with no end token")
+        if len(texts) > 1:
+            remarks.append("split by turn, as the chat template is not prefix-stable")
+        return records
+
+    def with_hashes(
+        self, records: list[Record], written: list[str], rendered: list[int], answer: str = ""
+    ) -> list[Record]:
+        """A row is known by its first prompt and by all of them, as the user wrote them.
+
+        With no prompt it is known by its text, and the parts of a long one by their tokens. Format
+        version 2 went by the rendered prompts, and version 1 by the tokens.
+        """
+        if not written and len(records) == 1:
+            written = [answer[:2000]]
+        hashes = tuple(stable_hash(readable(text).strip().encode()) for text in written)
+        if self.old_split:
+            hashes = tuple(rendered) if self.old_split == 2 else ()
+        for record in records:
+            prompt = record.ids[: record.prompt_length or None]
+            record.prompt_hashes = hashes or (stable_hash(prompt),)
+        return records
+
+
+def only(pieces: Pieces, indices: list[int], kept: list[int]) -> Pieces:
+    """`pieces` mark the turns at `indices`. The result marks only those that are `kept`."""
+    result = pieces[:1]
+    for index, answer, after in zip(indices, pieces[1::2], pieces[2::2], strict=False):
+        if index in kept:
+            result += [answer, after]
+        else:
+            result[-1] += answer + after
+    return result
+
+
+def clip(pieces: Pieces, tokenizer: Tokenizer, max_length: int) -> Pieces:
+    """The tokenizer takes many times a text's size, so it never sees what would be cut anyway."""
+    room = tokenizer.room("".join(pieces), max_length)
+    kept = []
+    for piece in pieces:
+        kept.append(piece[:room])
+        room -= len(kept[-1])
+    return kept
+
+
+def encode_pieces(pieces: Pieces, tokenizer: Tokenizer) -> tuple[list[int], bytes]:
+    """Each prompt is encoded as generation will encode it, and each answer as what follows it."""
+    ids: list[int] = []
+    trained = b""
+    end_token = ""  # The tokenizer looks back no further than the token that ended the last answer.
+    for prompt, answer in zip_longest(pieces[::2], pieces[1::2], fillvalue=""):
+        prompt_ids, answer_ids = tokenizer.encode_exchange(end_token + prompt, answer)
+        if prompt_ids[:1] == ids[-1:]:  # We have that end token already.
+            prompt_ids = prompt_ids[1:]
+        ids += prompt_ids + answer_ids
+        trained += b"\0" * len(prompt_ids) + b"\1" * len(answer_ids)
+        end_token = "".join(tokenizer.spelling.findall(answer)[-1:])
+    return ids, b"\0" + trained[1:]  # Nothing predicts the first token.
+
+
+def encode_blocks(text: str, form: Format, length: int) -> list[Record]:
+    """Plain text, cut so that every token is in one block, and every block has a target."""
+    tokenizer = form.tokenizer
+    bos = tokenizer.encode(tokenizer.bos)
+    body = form.one_bos(tokenizer.bos + form.with_end(text)).removeprefix(tokenizer.bos)
+    first, *rest = chunks(body)
+    ids = tokenizer.encode(first)
+    for chunk in rest:
+        ids += tokenizer.continuation(chunk)
+
+    starts = list(range(0, len(ids), length - len(bos)))
+    if not bos and starts[-1] == len(ids) - 1 > 0:
+        starts[-1] -= 1
+    blocks = (array("i", bos + ids[start:end]) for start, end in pairwise([*starts, None]))
+    return [Record(block, b"\0".ljust(len(block), b"\1")) for block in blocks]
+
+
+def chunks(text: str) -> list[str]:
+    """The tokenizer takes many times a text's size in memory, so a long one goes in chunks.
+
+    Each ends before a new line, or else before a space, where no token would go on.
+    """
+    cuts = [0]
+    while True:
+        earliest = cuts[-1] + CHUNK
+        latest = earliest + LONGEST_LINE
+        end = text.find("\n", earliest, latest)
+        if end < 0 and latest >= len(text):
+            return [text[start:end] for start, end in pairwise([*cuts, None])]
+        if end < 0:
+            end = max(text.rfind(" ", earliest, latest), 0) or latest
+        cuts.append(end)

@@ -1,0 +1,178 @@
+"""A file -> rows of columns, however the tool that wrote it laid them out."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minilora.data.dialects import are_turns, is_turn
+from minilora.data.files import PROSE, Split, choose_splits, is_named_for, is_split, kind_of
+from minilora.data.rows import DECODER, MAX_ROW, Fits, Found, Row, column, listed, naming
+from minilora.data.tables import table_rows
+from minilora.errors import InputError
+from minilora.system.disk import MAX_UNPACKED, Json, check_json, read_bytes, read_text
+from minilora.system.messages import note
+
+DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+REMEDY = "Mend that line, or name the file's encoding with --encoding."
+NOT_A_GAP = re.compile(r"[^\s\ufeff]")
+
+
+def read_rows(
+    name: str, path: Path, fits: Fits, split: Split, encoding: str | None
+) -> Iterator[Row]:
+    kind = kind_of(name)
+    if kind == ".parquet":
+        found = parquet_rows(name, path)
+    else:
+        # JSON is Unicode by its specification, so there nothing is guessed.
+        text = read_text(path, name, encoding, REMEDY, guess="json" not in kind)
+        if kind in PROSE:  # The whole file is one row, which may have any length.
+            yield make_row(Row(name, 1), {"text": text})
+            return
+        if kind in DELIMITERS:
+            found = table_rows(name, text, DELIMITERS[kind], fits)
+        else:
+            found = json_rows(name, text, fits, split)
+
+    for number, (line, value) in enumerate(found, 1):
+        row = Row(name, number, line)
+        with naming(row):
+            source = repr(value)
+            if len(source) > MAX_ROW:
+                raise InputError(f"longer than {MAX_ROW:,} characters. Split it.")
+            check_json(value, source)
+        yield make_row(row, value)
+
+
+def make_row(place: Row, value: Any) -> Row:
+    """A row with the cells of `value`. It stands in its file where `place` does."""
+    row = Row(place.file, place.number, place.line)
+    if are_turns(value):
+        value = {"messages": value}
+    if not isinstance(value, dict):
+        shown = json.dumps(value, default=str)[:40]
+        raise InputError(f'{row.place}: {shown} is not an object. Write rows as {{"text": "..."}}.')
+    row.update(zip(map(column, value), value.values(), strict=True))
+    if len(row) < len(value):
+        raise InputError(f"{row.place}: two of {listed(value)} have one name. Rename one.")
+    return row
+
+
+def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
+    """Objects one after another, in any layout. An array is opened and read an item at a time."""
+    number = 0
+    line = 1
+    line_counted_to = 0
+    in_array = False
+    end = 0
+    while found := NOT_A_GAP.search(text, end):
+        start, end = found.span()
+        if found[0] == "," and number:
+            continue
+        opens = found[0] == "[" and not in_array and not starts_with_a_turn(text, end, fits)
+        if opens or (found[0] == "]" and in_array):
+            in_array = opens
+            continue
+        number += 1
+        line += text.count("\n", line_counted_to, start)
+        line_counted_to = start
+        with naming(Row(name, number, line)):
+            try:
+                value, end = DECODER.raw_decode(text, start)
+            except ValueError as error:
+                raise InputError(f"not valid JSON ({error}). Fix or remove the row.") from None
+
+        is_whole_file = number == 1 and not in_array and not NOT_A_GAP.search(text, end)
+        items = unwrap(name, value, fits, split) if is_whole_file else None
+        if items is None:
+            yield line, value
+        for item in items or ():
+            yield None, item
+    if in_array:
+        raise InputError(f"{name} ends inside its array, after row {number}. Copy it again.")
+
+
+def starts_with_a_turn(text: str, position: int, fits: Fits) -> bool:
+    """Then the array is one chat, and not a list of rows."""
+    found = NOT_A_GAP.search(text, position)
+    with suppress(ValueError, RecursionError):
+        return bool(found and is_only_a_turn(DECODER.raw_decode(text, found.start())[0], fits))
+    return False
+
+
+def is_only_a_turn(value: Any, fits: Fits) -> bool:
+    return is_turn(value) and not fits(map(column, value))
+
+
+def unwrap(name: str, value: Any, fits: Fits, split: Split) -> list[Any] | None:
+    """The rows in a file's only object: a list under some key, or a data frame. Or it is a row."""
+    if not isinstance(value, dict):
+        return None
+    if fits(map(column, value)):
+        return frame_rows(value)
+    firsts = {key: items[0] for key, items in value.items() if isinstance(items, list) and items}
+    if "columns" in firsts and not isinstance(firsts.get("data", {}), dict):
+        with suppress(TypeError, ValueError):
+            return [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+
+    keys = [
+        key
+        for key, first in firsts.items()
+        if are_turns(first) or (isinstance(first, dict) and not is_only_a_turn(first, fits))
+    ]
+    if any(map(is_split, keys)):
+        keys = choose_splits(keys, split, name)
+    elif len(keys) != 1:
+        return None
+    # The test split is best kept for the end, so a validation split comes first.
+    key = min(keys, key=lambda key: is_named_for(key, "test|testing"))
+    note(f"From {name}: only the list {key!r}, of {listed(value)}")
+    return value[key]
+
+
+def frame_rows(value: Json) -> list[Json] | None:
+    """A data frame stores each column as a list, or as a dict with the same labels for its rows."""
+    if len({frozenset(cell) for cell in value.values() if isinstance(cell, dict)}) > 1:
+        return None
+    series = [list(cell.values()) if isinstance(cell, dict) else cell for cell in value.values()]
+    for cells in series:
+        if not isinstance(cells, list) or len(cells) != len(series[0]):
+            return None
+        if any(isinstance(cell, dict | list) for cell in cells):
+            return None
+    return [dict(zip(value, row, strict=True)) for row in zip(*series, strict=True)]
+
+
+def parquet_rows(name: str, path: Path) -> Found:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"{name} is Parquet. Run `pip install pyarrow`, or use JSONL.") from None
+    try:
+        source = pyarrow.BufferReader(read_bytes(path, name)) if name.endswith(".gz") else path
+        file = pyarrow.parquet.ParquetFile(source)
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            # A character takes up to four bytes.
+            if group.total_byte_size > min(MAX_UNPACKED, 4 * MAX_ROW * (group.num_rows or 1)):
+                raise InputError(
+                    f"{name}: a group of rows unpacks to {group.total_byte_size:,} bytes at once. "
+                    "Write it with shorter rows, or a smaller row_group_size."
+                )
+        for batch in file.iter_batches(32):
+            for row in batch.to_pylist():
+                yield None, without_padding(row)
+    except (OSError, UnicodeError, OverflowError, pyarrow.ArrowException) as error:
+        raise InputError(f"{name} is not a whole Parquet file: {error} Copy it again.") from None
+
+
+def without_padding(cell: Any, in_list: bool = False) -> Any:
+    """Parquet gives each object in a list the keys of all others, as nulls that nobody wrote."""
+    if isinstance(cell, list):
+        return [without_padding(item, in_list=True) for item in cell]
+    if not isinstance(cell, dict):
+        return cell
+    kept = [key for key in cell if cell[key] is not None or not in_list]
+    return {key: without_padding(cell[key], in_list) for key in kept}

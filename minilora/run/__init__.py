@@ -1,0 +1,1 @@
+"""From the options to the parts of a run."""

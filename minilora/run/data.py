@@ -1,0 +1,207 @@
+"""The options about data, turned into open files, and those into examples or prompts."""
+
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from minilora.chat.encode import Encoder
+from minilora.chat.format import Format
+from minilora.core.batch import Example
+from minilora.data.dataset import DataFile, Reading, read_examples
+from minilora.data.dialects import Shape, sides_of
+from minilora.data.examples import Examples
+from minilora.data.files import HELD_OUT, SAMPLE, TRAINING, Split, find_files
+from minilora.data.held_out import hold_out, without_held_out
+from minilora.data.pairs import equal_sides, pair_rows
+from minilora.data.readers import make_row, read_rows
+from minilora.data.rows import Row, naming
+from minilora.data.shapes import read_row, unused_columns, without_answer
+from minilora.data.templates import RowTemplate
+from minilora.errors import InputError
+from minilora.formats.run_folder.listing import results_among
+from minilora.models.sampling import check_prompt
+from minilora.options.config import Config
+from minilora.run.format import row_templates
+from minilora.system.disk import Json
+from minilora.system.messages import chose, note
+from minilora.training.objective import Objective
+
+if TYPE_CHECKING:
+    from minilora.loading.description import Description
+
+
+class TrainingFiles(NamedTuple):
+    data: list[DataFile]
+    eval_data: list[DataFile]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [file.shape for file in self.data + self.eval_data]
+
+
+def reading_of(
+    config: Config,
+    objective: Objective | None = None,
+    split: Split = TRAINING,
+    answers: bool = True,
+) -> Reading:
+    templates = row_templates(config)
+    expand: Any = None
+    reason_to_skip = objective and objective.reason_to_skip
+    if objective and type(objective).rows is not Objective.rows:
+        expand = objective.rows
+    checks_unused = not (any(templates) or expand or "others" in config.ignore_columns)
+    if config.objective == "dpo" and answers:
+        expand = partial(pair_rows, templates=templates)
+        reason_to_skip = equal_sides
+    ignored = config.ignore_columns
+    return Reading(templates, split, answers, ignored, checks_unused, expand, reason_to_skip)
+
+
+def open_files(
+    config: Config,
+    objective: Objective | None = None,
+    split: Split = TRAINING,
+    answers: bool = True,
+) -> list[DataFile]:
+    """Those of --eval-data for the HELD_OUT split, and else those of --data."""
+    reading = reading_of(config, objective, split, answers)
+    what, sources = (
+        ("held-out data", config.eval_data) if split is HELD_OUT else ("data", config.data)
+    )
+    files = []
+    for name, path in find_files(sources, split, results_among).items():
+        file = DataFile(name, read_rows(name, path, reading.fits, split, config.encoding), reading)
+        files.append(file)
+        unused = unused_columns(file.first, file.shape)
+        used = ", ".join(name for name in file.first if name not in unused)
+        reason = f"{file.shape.name}, from {used}"
+        if unused:
+            reason += f"; not used: {', '.join(unused)}"
+        chose(what, "the bundled, model-written sample" if name == SAMPLE else name, reason)
+        if sides_of(unused) and answers:
+            note("To train on the preference for chosen over rejected, add --objective dpo.")
+    return files
+
+
+def open_training_files(config: Config, objective: Objective | None) -> TrainingFiles:
+    data = open_files(config, objective)
+    if config.eval_data and config.eval_fraction is not None:
+        unused = "--eval-data" if config.eval_fraction == 0 else "--eval-fraction"
+        note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
+    if not config.eval_data or config.eval_fraction == 0:
+        return TrainingFiles(data, [])
+    return TrainingFiles(data, open_files(config, objective, HELD_OUT))
+
+
+def examples_from(
+    files: list[DataFile],
+    description: "Description",
+    max_rows: int | None = None,
+    keeps_text: bool = False,
+) -> Examples:
+    config = description.config
+    encoder = Encoder(
+        description.form,
+        description.max_length,
+        bool(config.max_length),
+        config.train_on,
+        keeps_text,
+        config.old_split,
+    )
+    examples = read_examples(files, encoder, max_rows)
+    if description.tokenizer.size > description.vocab:
+        check_ids(examples.used_ids(), description)
+    return examples
+
+
+def read_split(
+    files: TrainingFiles, description: "Description", keeps_text: bool = False
+) -> tuple[Examples, Examples, Examples]:
+    """All of --data, the training set, and the held-out set, which alone may keep its text."""
+    config = description.config
+    whole = examples_from(
+        files.data, description, config.max_rows, keeps_text and not files.eval_data
+    )
+    if files.eval_data:
+        held_out = examples_from(files.eval_data, description, keeps_text=keeps_text)
+        training = whole if config.old_split else without_held_out(whole, held_out)
+    else:
+        seed = seed_of_split(config)
+        training, held_out = hold_out(whole, config.eval_fraction, seed, config.old_split)
+    for record in training.records:
+        record.text = None
+    return whole, training, held_out
+
+
+def seed_of_split(config: Config) -> int:
+    return config.seed if config.split_seed is None else config.split_seed
+
+
+def encode_rows(rows: Iterable[Json], description: "Description") -> list[Example]:
+    """Rows from Python, of any shape that a file's may have."""
+    numbered = (make_row(Row("rows", number), row) for number, row in enumerate(rows, 1))
+    file = DataFile("rows", numbered, reading_of(replace(description.config, objective="sft")))
+    return list(chain(*examples_from([file], description)))
+
+
+def read_prompts(files: list[DataFile], description: "Description") -> list[tuple[str, list[int]]]:
+    """The text and the ids of --prompt, or else of each row's prompt."""
+    config = description.config
+    form = description.form
+    prompts = []
+    if config.prompt is not None:
+        prompts.append((config.prompt, prompt_ids(config.prompt, description)))
+        check_prompt(prompts[0][1], description.stored.sizes.positions)
+    for file, row, _ in islice(chain(*files), config.max_rows):
+        with naming(row):
+            text, content = file.read_prompt(row, form)
+            ids = form.prompt_ids(content)
+            check_prompt(ids, description.stored.sizes.positions)
+            check_ids(ids, description)
+        prompts.append((text, ids))
+    return prompts
+
+
+def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list[int]:
+    """For a prompt that is a text, or a list of messages."""
+    form = description.form
+    if isinstance(prompt, str):
+        ids = form.bare_prompt_ids(prompt)
+    elif isinstance(prompt, list | tuple):
+        row = make_row(Row("prompts", number), {"messages": list(prompt)})
+        with naming(row):
+            chat = read_row(row, Shape(chat="messages"), form.escape, [])
+            ids = form.prompt_ids(without_answer(chat))
+    else:
+        raise InputError(
+            f"generate: prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "
+            'messages such as [{"role": "user", "content": "Hello"}].'
+        )
+    check_ids(ids, description)
+    return ids
+
+
+def check_ids(ids: Iterable[int], description: "Description") -> None:
+    highest = max(ids, default=0)
+    if highest >= description.vocab:
+        text = description.tokenizer.decode([highest])
+        raise InputError(
+            f"The token {text!r} has id {highest}, but the model has {description.vocab} rows. "
+            f"Remove it from the text, or train a row for it with --add-tokens {shlex.quote(text)}"
+        )
+
+
+def prompt_to_try(file: DataFile, form: Format) -> str:
+    """The start of the data's first prompt, as a user would type it."""
+    text = ""
+    with suppress(InputError):  # This row may be one that was skipped, and so was never read.
+        text, _ = file.read_prompt(file.first, form)
+        if isinstance(file.shape.prompt, RowTemplate):  # A bare prompt stands for its first field.
+            text = next(filter(None, file.shape.prompt.cells(file.first)), "")
+    text = text[-1000:] if form.answer_after else " ".join(text.split())[:200]
+    return text.lstrip("- ") or "Hello"  # A leading dash would read as a flag.
