@@ -42,18 +42,16 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     tokens = int(counts.sum())
     figures = loss_figures(loaded, examples, micro_tokens, losses, reference, tokens)
     figures["token_accuracy"] = hits.sum().item() / tokens
-    mean_losses = iter((losses / counts).tolist())
-    readable = description.form.without_empty_block
-    questions = questions_of(examples, description)
-    lines = [
-        [{"prompt": one.prompt, "reference": readable(one.reference), "loss": next(mean_losses)} for one in group]
-        for group in questions
-    ]
-    first_lines = [first for first, *_ in lines]  # The first of a group stands for it.
+    form = description.form
+    lines = {}  # one for each example
+    for record, loss in zip(examples.records, (losses / counts).tolist(), strict=True):
+        _, prompt, _, answer = question_of(record, form, description.max_length)
+        lines[id(record)] = {"prompt": prompt, "reference": form.without_empty_block(answer), "loss": loss}
+    first_lines = [lines[id(first)] for first, *_ in examples.groups]  # It stands for its group.
     if scoring:
         score(loaded, scoring, figures, first_lines)
     if path:
-        write_file(path, "".join(json.dumps(line) + "\n" for line in chain(*lines)))
+        write_file(path, "".join(json.dumps(line) + "\n" for line in lines.values()))
 
     if config.json:
         finite = {name: finite_or_none(value) for name, value in figures.items()}
@@ -61,7 +59,7 @@ def evaluate(given: Json, plugins: Plugins) -> None:
         print(json.dumps(finite | {"trained_tokens": tokens} | rows))
     else:
         print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
-    places = [first.place for first, *_ in questions]
+    places = [first.place for first, *_ in examples.groups]
     worst = worst_rows(places, first_lines, next(iter(scoring.metrics)) if scoring else None)
     print(printable(f"{about}\n{worst}"), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
@@ -89,12 +87,12 @@ def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description
     # An adapter has the format that its run chose. For a whole model, it is chosen again.
     chooses = not config.adapter
     if config.eval_data:  # Then the training files are not needed.
-        files = open_held_out_files(config, plugins.objective)
-        description = describe(config, plugins, files.shapes, run, training=chooses)
-        held_out = read_examples_of(files, description, keeps_text=True)
+        files = open_files(config, plugins.objective, HELD_OUT)
+        description = describe(config, plugins, [file.shape for file in files], run, training=chooses)
+        held_out = examples_from(files, description, keeps_text=True)
     else:
-        description, rows = read_rows(config, plugins, run, chooses, keeps_text=True)
-        held_out = rows.held_out
+        description, data = read_data(config, plugins, run, chooses, keeps_text=True)
+        held_out = data.held_out
     if not run["data"]:
         note("Warning: the run's checkpoint is gone, so nothing shows that its rows are the same.")
     try:
@@ -117,15 +115,16 @@ def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Descr
         # Rows of pairs are scored as the run scored them. Other rows are plain answers.
         as_pairs = stored_settings(run, ("objective", "beta")) | given
         with suppress(InputError), redirect_stderr(io.StringIO()):
-            open_evaluation_files(resolve(as_pairs), None)
+            open_files(resolve(as_pairs), None, TO_SCORE)
             given = as_pairs
     config = resolve(given)
     check_objective(config, plugins)
-    files = open_evaluation_files(config, plugins.objective)
-    if run and all(shape.text for shape in files.shapes):  # It is divided as the run's text was.
+    files = open_files(config, plugins.objective, TO_SCORE)
+    shapes = [file.shape for file in files]
+    if run and all(shape.text for shape in shapes):  # It is divided as the run's text was.
         config = replace(config, max_length=config.max_length or run["stored"].get("max_length"))
-    description = describe(with_metric(config, plugins, files.shapes), plugins, files.shapes)
-    return description, read_examples_of(files, description, config.max_rows, keeps_text=True)
+    description = describe(with_metric(config, plugins, shapes), plugins, shapes)
+    return description, examples_from(files, description, config.max_rows, keeps_text=True)
 
 
 def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples) -> str:
@@ -137,7 +136,7 @@ def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples)
     # What is said of the run's rows would read as if of these.
     with suppress(InputError), redirect_stderr(io.StringIO()):
         config = resolve(settings_to_read_with(run, place))
-        training = read_rows(config, plugins, run, training=not config.adapter)[1].training
+        training = read_data(config, plugins, run, training=not config.adapter)[1].training
         if training.fingerprint() == run["data"].get("training"):
             return (
                 f", of which {examples.count_among(training):,} are in the run's training data. Such "
@@ -177,8 +176,7 @@ def reference_losses(run: Json | None, scored: Description, examples: Examples, 
     if run:
         of_model = () if config.adapter else ("model", "revision", "tokenizer", "add_tokens", "quant")
         start = replace(start, **stored_settings(run, ("adapter", *of_model)))
-    for place in (start.adapter, start.model):
-        check_still_there("reference", place, "correct it in the run's run.toml")
+    check_still_there("reference", (start.adapter, start.model), "correct it in the run's run.toml")
     reason = "the model as the run started" if run else "no run shows another start"
     chose("reference", start.adapter or start.model, reason)
     model = load_model(describe(start, scored.plugins), max(examples.lengths())).model

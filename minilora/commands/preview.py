@@ -1,41 +1,25 @@
 """`preview`: what the model will see, and which of it it will learn. It reads no weights."""
 
-import json
-import math
-import os
-import sys
-from collections import Counter
-from itertools import groupby, islice
-
-from minilora.core.batch import Example
-from minilora.data.tokenizer import Tokenizer
-from minilora.loading.data import open_training_files, read_split
-from minilora.loading.description import describe
-from minilora.options.config import Config
-from minilora.system.messages import printable
-from minilora.training.plugins import Plugins
-from minilora.training.setup.goals import with_objective
-
 EXAMPLES_SHOWN = 3
 BARS = 8
 LONGEST_BAR = 40
 
-
 def preview(config: Config, plugins: Plugins) -> None:
-    plugins = with_objective(plugins, config)
-    files = open_training_files(config, plugins.grouping)
-    description = describe(config, plugins.family, files.shapes, training=True)
-    examples = read_split(files, description).whole
+    description, data = read_data(config, plugins, new_progress())
+    examples = chain.from_iterable(data.whole)
     if config.json:
         for example in examples:
             print(json.dumps(example._asdict()))
         return
+
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     print(f"Trained tokens are {'green' if colour else 'between [[ and ]]'}.")
     for number, example in enumerate(islice(examples, EXAMPLES_SHOWN), 1):
         print(f"\n--- Example {number}: {len(example.ids)} tokens, {sum(example.trained)} trained")
         print(marked(example, description.tokenizer, colour))
-    print("\nTokens in an example:", *histogram(examples.lengths()), sep="\n")
+    print("\nTokens in an example:", *histogram(data.whole.lengths()), sep="\n")
+
+
 
 
 def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
@@ -55,6 +39,8 @@ def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
     return result
 
 
+
+
 def histogram(lengths: list[int]) -> list[str]:
     shortest = min(lengths)
     width = (max(lengths) - shortest) // BARS + 1
@@ -65,3 +51,5 @@ def histogram(lengths: list[int]) -> list[str]:
         bar = "#" * math.ceil(LONGEST_BAR * counts[index] / max(counts.values()))
         lines.append(f"{low:>7,} to {low + width - 1:<7,}{counts[index]:>8,} {bar}")
     return lines
+
+

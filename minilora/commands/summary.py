@@ -34,25 +34,24 @@ def print_plan(model: Decoder, config: Config, device: Device, steps: int, plan:
         print_facts(facts)
 
 
-def sample_prompt(rows: Split) -> list[int]:
+def sample_prompt(data: Datasets) -> list[int]:
     """The first example up to its first answer, or the start of a plain text."""
-    examples = rows.held_out or rows.training
-    ids = examples[0][0].ids
-    return ids[: examples.prompt_lengths()[0] or min(32, len(ids) // 2)]
+    record = (data.held_out or data.training).groups[0][0]
+    return record.ids[: record.prompt_length or min(32, len(record.ids) // 2)].tolist()
 
 
-def sample_answer(loaded: Loaded, rows: Split) -> str | None:
+def sample_answer(loaded: Loaded, data: Datasets) -> str | None:
     if loaded.description.config.eval_fraction == 0:
         return None
-    (answer,) = loaded.complete([sample_prompt(rows)], Sampling(SAMPLE_TOKENS))
+    (answer,) = loaded.complete([sample_prompt(data)], Sampling(SAMPLE_TOKENS))
     return answer.text if answer.ended else f"{answer.text} [...]"
 
 
 def print_summary(
-    loaded: Loaded, rows: Split, plan: Plan, progress: Json, world: World, folder: Path
+    loaded: Loaded, data: Datasets, plan: Plan, progress: Json, world: World, folder: Path
 ) -> None:
     """Sharded processes must all take part in what this computes."""
-    answer = sample_answer(loaded, rows)
+    answer = sample_answer(loaded, data)
     earlier = earlier_scores(loaded, plan.micro_tokens, world)
     if not world.first:
         return
@@ -65,7 +64,8 @@ def print_summary(
     if not curve(history, "grad_norm"):
         note(f"Warning: {ALL_OVERFLOWED}")
     best = progress["best"]
-    best_folder = folder / names.BEST if best and best["step"] != step else folder
+    last = best_evaluation(history[-1:], plan.scoring and next(iter(plan.scoring.metrics)))
+    best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder
     if needs_merging(model):
         command = command_line("merge", "--adapter", best_folder, "--output", f"{folder.resolve()}-merged")
         note(f"{MERGE_IT} To serve it there, merge it:\n  {command}")
@@ -73,7 +73,7 @@ def print_summary(
     result = {"output": str(folder), "best": str(best_folder), "steps": step, "eval_loss": None}
     lines = {}
     if answer is not None:
-        lines["Prompt"] = repr(shortened(loaded.tokenizer.decode(sample_prompt(rows))))
+        lines["Prompt"] = repr(shortened(loaded.tokenizer.decode(sample_prompt(data))))
         lines["Answer before"] = repr(progress["answer_before"] or "")
         lines["Answer after"] = repr(answer)
     changes = {("eval_", "Held-out ", name): (points[0][1], points[-1][1]) for name, points in held_out_curves(history).items()}
@@ -95,9 +95,9 @@ def print_summary(
         figures = figures_text(held_out_figures(history, best["step"]))
         lines["Better"] = f"{best_folder}: step {best['step']} had held-out {figures}"
     print_facts(lines)
-    if rows.held_out:
+    if data.held_out:
         print(printable(f"See the worst rows:\n  {command_line('evaluate', f'--{option}', best_folder)}"))
-    prompt = printable(prompt_to_try(rows, loaded.description))
+    prompt = printable(data.first_prompt)
     print(printable(f"Try it:\n  {command_line('generate', f'--{option}', best_folder, '--prompt', prompt)}"))
 
 

@@ -26,11 +26,11 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
     progress = world.from_first(progress_to_resume(folder) if folder and given.resume else new_progress())
 
     # The data. It decides the settings that were left open.
-    description, rows = prepare(given, plugins, progress)
+    description, data = prepare(given, plugins, progress)
     config = description.config
-    hyper = hyperparameters(config, len(rows.training))
-    scoring = plan_scoring(rows.held_out, description)
-    lengths = rows.training.lengths() + rows.held_out.lengths()
+    hyper = hyperparameters(config, len(data.training))
+    scoring = plan_scoring(data.held_out, description)
+    lengths = data.training.lengths() + data.held_out.lengths()
 
     # The model. Its weights come last, once nothing is left to refuse.
     model = build_model(description, training=True)
@@ -46,10 +46,10 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
     check_combination(model, description, device)
     if folder:
         needed = names.weight_names(bool(lora_layers(model)), description.brings_tokenizer)
-        folder.check_names(needed, bool(rows.held_out), config.report_to == "tensorboard")
+        folder.check_names(needed, bool(data.held_out), config.report_to == "tensorboard")
 
     # The plan: how to split a step so that it fits in memory.
-    plan = plan_memory(model, description, rows, hyper, scoring, device, world)
+    plan = plan_memory(model, description, data, hyper, scoring, device, world)
     choose_split(plan, config, progress["split"])
     # A run that is resumed or repeated keeps its rows, and --max-length cuts long ones.
     if not (plan.fits or given.max_length or given.row_limit):
@@ -58,7 +58,7 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
             chose("length", f"up to {length:,} tokens", "longer rows do not fit, so all are read again")
             return train_in(folder, replace(given, row_limit=length), plugins, world, device)
     if config.dry_run and world.first:
-        add_token_rows(model, description, rows.training, progress)
+        add_token_rows(model, description, data.training, progress)
         print_plan(model, config, device, hyper.steps, plan)
     check_fits(plan, description, device)
     if config.dry_run:
@@ -67,7 +67,7 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
     with managing_memory(device, config.max_memory):
         # The weights.
         loaded = load_base(model, description, device, world, progress)
-        token_rows = add_token_rows(model, description, rows.training, progress)
+        token_rows = add_token_rows(model, description, data.training, progress)
         objective = finish_loading(loaded, plan, device, world, progress)
 
         # The optimiser.
@@ -83,19 +83,19 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
             if folder:
                 begin_results(folder, description, progress)
             if state.step == 0:
-                progress["answer_before"] = sample_answer(loaded, rows)
-            run_steps(loaded, state, rows, hyper, objective, plan, progress, world, folder, signals)
+                progress["answer_before"] = sample_answer(loaded, data)
+            run_steps(loaded, state, data, hyper, objective, plan, progress, world, folder, signals)
             if folder:
                 folder.publish()
             destination = world.from_first(folder and folder.destination)  # All wait for the save.
-            print_summary(loaded, rows, plan, progress, world, destination)
+            print_summary(loaded, data, plan, progress, world, destination)
     return Result(destination, progress["history"])
 
 
 def run_steps(
     loaded: Loaded,
     state: TrainState,
-    rows: Split,
+    data: Datasets,
     hyper: Hyperparameters,
     objective: Objective,
     plan: Plan,
@@ -113,9 +113,9 @@ def run_steps(
 
     def evaluate() -> None:
         """It is done once for a step, and only if rows are held out."""
-        if not rows.held_out or ends_in_evaluation(history):
+        if not data.held_out or ends_in_evaluation(history):
             return
-        figures = evaluate_means(state.model, objective, rows.held_out, state.micro_tokens, world)
+        figures = evaluate_means(state.model, objective, data.held_out, state.micro_tokens, world)
         is_finite = math.isfinite(figures["loss"])
         if scoring and is_finite:
             answers, _ = answer_questions(loaded, scoring, plan.answers_at_once, world)
@@ -142,7 +142,7 @@ def run_steps(
         stopped = False
         saved_at = time.monotonic()
         while state.step < hyper.steps and not (stopped or is_out_of_patience()):
-            groups = step_groups(rows.training, hyper, state.step + 1)
+            groups = step_groups(data.training, hyper, state.step + 1)
             record = step_within_memory(state, groups, hyper, objective, world)
             log(record)
             if state.incurable_overflows >= min(OVERFLOWS_TO_DIVERGE, hyper.steps):
@@ -150,7 +150,7 @@ def run_steps(
             if state.step == hyper.steps:
                 # If its loss was not finite, only a held-out loss can show that the weights are sound.
                 if record["loss"] is None:
-                    if not rows.held_out:
+                    if not data.held_out:
                         raise divergence(state)
                     evaluate()
                 break

@@ -244,10 +244,14 @@ def write_adapter(folder: Path, model: Decoder, base: str, revision: str | None)
     settings |= {"base_model_name_or_path": base, "revision": revision}
     if needs_its_class(layers):
         settings |= {"peft_type": OWN_TYPE, "layer": layer_class.__name__}
-        save_adapter(model, folder, settings, tensors, own_form)
+        form: Any = own_form
     else:
+        settings |= layer_class.peft_settings
         form = joined_form if joins_start(layers) else peft_form
-        save_adapter(model, folder, settings | layer_class.peft_settings, tensors, form)
+    with write_errors(folder):
+        save_adapter(model, folder, settings, tensors, form)
+        for file in folder.glob("adapter_*"):
+            sync(file)
 
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minilora.core.lora import LoRALinear
 from minilora.data.built_in import LITERAL, NO_CHAT_FORMAT
 from minilora.data.chat import Format
-from minilora.data.portable import portable_settings, portable_template
+from minilora.data.portable import export_settings, export_template
 from minilora.errors import InputError, RunFailed
 from minilora.formats.run_folder.names import TEMPLATE
 from minilora.models.decoder import Decoder, evaluating, unwrapped
@@ -52,11 +52,11 @@ def write_model(
         config["eos_token_id"] = form.stops if len(form.stops) > 1 else form.stops[0]
         write_json(folder / name, {key: config[key] for key in config if key not in OUTDATED})
 
-    template = portable_template(form)
+    template = export_template(form)
     tokenizer = form.tokenizer
     original = tokenizer.original_template or tokenizer.chat_template
     has_no_format = template.endswith((NO_CHAT_FORMAT, LITERAL)) and original != template
-    tokenizer.save(folder, template, original if has_no_format else None, portable_settings(form))
+    tokenizer.save(folder, template, original if has_no_format else None, export_settings(form))
     write_text(folder / TEMPLATE, template)
 
 

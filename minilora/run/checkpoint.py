@@ -263,3 +263,9 @@ def check_base(progress: Json, now: Json) -> None:
         return {"the weights": base["fingerprint"]} | config
 
     check_same("base", compared(progress["base"] or now), compared(now))
+
+
+def check_still_there(what: str, paths: Iterable[str | None], if_moved: str) -> None:
+    for path in paths:
+        if path and os.path.isabs(path) and not os.path.exists(path):
+            raise InputError(f"The run's {what}, {path}, is gone. If it has moved, {if_moved}.")

@@ -75,7 +75,7 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
             "--eval-fraction above 0, or drop the metric."
         )
     # The first of a group stands for it. For DPO, that is the chosen answer.
-    questions = [first for first, *_ in questions_of(examples, description)]
+    questions = [question_of(first, description.form, description.max_length) for first, *_ in examples.groups]
     for question in questions:
         if not question.prompt_ids:
             raise InputError(

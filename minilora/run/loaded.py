@@ -38,7 +38,7 @@ class Loaded:
         prompts = list(prompts)
         if prompts and all(isinstance(prompt, dict) for prompt in prompts):
             prompts = [prompts]
-        ids = [prompt_ids(self.description, prompt, n) for n, prompt in enumerate(prompts, 1)]
+        ids = [prompt_ids(prompt, self.description, n) for n, prompt in enumerate(prompts, 1)]
         return [answer.text for answer in self.complete(ids, sampling)]
 
     def complete(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Completion]:
@@ -76,7 +76,7 @@ class Loaded:
         config = description.config
         form = description.form
         write_adapter(folder, self.model, str(config.model), description.commit)
-        template = portable_template(form)
+        template = export_template(form)
         write_text(folder / names.TEMPLATE, template)
         write_text(folder / names.FORMAT, form.source)
         settings = {name: getattr(config, name) for name in RECORDED}
@@ -86,7 +86,7 @@ class Loaded:
             "base_fingerprint": self.base_fingerprint,
             "template_crc": zlib.crc32(template.encode()),  # It tells that file from the user's.
             "brings_tokenizer": description.brings_tokenizer,
-            "date": form.wording.today.date().isoformat(),
+            "date": form.today.date().isoformat(),
             "shared": asdict(form.shared),
             "plugins": config.plugins or description.record.get("plugins", {}),
             "start_subtracted": joins_start(lora_layers(self.model).values()),

@@ -111,7 +111,7 @@ def cut(example: Example, length: int | None) -> Example:
 
 
 def plan_memory(
-    model: Decoder, description: Description, rows: Split, hyper: Hyperparameters, scoring: Scoring | None, device: Device, world: World
+    model: Decoder, description: Description, data: Datasets, hyper: Hyperparameters, scoring: Scoring | None, device: Device, world: World
 ) -> Plan:
     """A plan that has yet to choose."""
     config = description.config
@@ -120,16 +120,20 @@ def plan_memory(
         footprint.train_tokens()
     if description.plugins.objective:  # It may ask for logits.
         footprint.whole_logits = True
-    shares = [share for step in heaviest_steps(rows.training, hyper) for share in world.shares(step)]
-    lengths = rows.held_out.group_lengths()
+    shares = [share for step in heaviest_steps(data.training, hyper) for share in world.shares(step)]
+    lengths = group_lengths(data.held_out)
     if lengths and not config.max_length:  # Then nothing else keeps a held-out row within reach.
-        shares.append([rows.held_out[lengths.index(max(lengths))]])
+        shares.append([data.held_out[lengths.index(max(lengths))]])
     return Plan(footprint, shares, scoring, config.max_memory * GIB if config.max_memory else device.memory)
+
+
+def group_lengths(examples: Examples) -> list[int]:
+    return [sum(len(record.ids) for record in group) for group in examples.groups]
 
 
 def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Group]]:
     """The steps of the first three epochs that may have the largest pass."""
-    lengths = examples.group_lengths()
+    lengths = group_lengths(examples)
     count = min(hyper.steps, 3 * math.ceil(len(lengths) / hyper.batch_size))
     steps = [step_groups(range(len(lengths)), hyper, step) for step in range(1, count + 1)]
     steps.sort(key=lambda step: sum(lengths[index] for index in step), reverse=True)

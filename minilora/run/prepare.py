@@ -3,23 +3,31 @@
 RULE_ALPHA = 32  # The rule for the rate is for this alpha.
 
 
-def read_rows(
+class Datasets(NamedTuple):
+    whole: Examples  # all of --data
+    training: Examples
+    held_out: Examples
+    first_prompt: str  # as a user would type it
+
+
+def read_data(
     config: Config, plugins: Plugins, progress: Json, training: bool = True, keeps_text: bool = False
-) -> tuple[Description, Split]:
+) -> tuple[Description, Datasets]:
     """The examples of a run, which also decide its format. `preview` and `evaluate` call this too."""
     check_objective(config, plugins)
     files = open_training_files(config, plugins.objective)
     config = with_metric(config, plugins, files.shapes)
     description = describe(config, plugins, files.shapes, progress, training=training)
     progress["shared"] = vars(description.form.shared)
-    rows = read_split(files, description, keeps_text or bool(config.metric or plugins.metric))
-    if rows.whole.shared:
-        announce_shared(rows.whole.shared, "all rows share them, so they are saved with the result")
-        description.form.shared = rows.whole.shared.after(description.form.shared)
-    return description, rows
+    split = read_split(files, description, keeps_text or bool(config.metric or plugins.metric))
+    data = Datasets(*split, prompt_to_try(files.data[0], description.form))
+    if data.whole.shared:
+        announce_shared(data.whole.shared, "all rows share them, so they are saved with the result")
+        description.form.shared = data.whole.shared.after(description.form.shared)
+    return description, data
 
 
-def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Description, Split]:
+def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Description, Datasets]:
     """A run's rows, and its settings with all that was left open decided. `progress` notes both."""
     given = plugins.names()
     for kind, name in given.items():
@@ -34,36 +42,37 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
     config = replace(config, plugins=given or None)
     config = resumed_config(config, progress) if progress["settings"] else with_earlier_split(config)
 
-    description, rows = read_rows(config, plugins, progress)
-    counts = rows.whole.counts
+    description, data = read_data(config, plugins, progress)
+    counts = data.whole.counts
     limit = description.max_length
     if counts.too_long > most_to_skip(counts.read):
         raise InputError(
             f"{counts.too_long:,} of {counts.read:,} rows are longer than the {limit:,} tokens "
             f"that this run can take. Shorten them, or to cut their ends, add --max-length {limit}"
         )
-    if config.patience and (not rows.held_out or config.eval_every == 0):
+    if config.patience and (not data.held_out or config.eval_every == 0):
         raise InputError("--patience needs held-out rows and evaluations. Give some, or drop it.")
     config = replace(
         description.config,
-        metric=description.config.metric if rows.held_out else config.metric,
+        metric=description.config.metric if data.held_out else config.metric,
         row_limit=config.row_limit if config.max_length else limit,
         lr=choose_rate(config, description.stored.sizes.hidden),
-        epochs=choose_epochs(config, len(rows.training)),
+        epochs=choose_epochs(config, len(data.training)),
     )
 
-    data = {"training": rows.training.fingerprint(), "held-out": rows.held_out.fingerprint()}
-    check_rows(progress, data, rows.held_out)
+    fingerprints = {"training": data.training.fingerprint(), "held-out": data.held_out.fingerprint()}
+    check_rows(progress, fingerprints, data.held_out)
+    progress["data"] = fingerprints
     if config.adapter:
         fingerprints = adapter_fingerprints(Path(config.adapter), description.stored.EMBEDDING)
         is_in_its_old_place = config.adapter == progress["settings"].get("adapter")
         check_adapter(progress, fingerprints, "weights" in progress and is_in_its_old_place)
         progress["adapter"] = progress["adapter"] or fingerprints
     progress["settings"] = asdict(config) | {"format_version": FORMAT_VERSION}
-    progress["data"] = data
-    progress["held_out"] = {"count": len(rows.held_out), "fingerprint": rows.held_out.row_fingerprint()}
-    progress["date"] = description.form.wording.today.date().isoformat()
-    return replace(description, config=config), rows
+
+    progress["held_out"] = {"count": len(data.held_out), "fingerprint": data.held_out.row_fingerprint()}
+    progress["date"] = description.form.today.date().isoformat()
+    return replace(description, config=config), data
 
 
 

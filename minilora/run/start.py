@@ -24,7 +24,7 @@ def add_token_rows(model: Decoder, description: Description, examples: Examples,
     new = description.new_ids if config.tokenizer or config.add_tokens else range(0)
     if not ("weights" in progress or config.dry_run):
         said = examples.trained_ids().difference(new)
-        added = [token["id"] for token in tokenizer.spec["added_tokens"]]
+        added = [token["id"] for token in tokenizer.added.values()]
         progress["untrained"] = untrained_tokens(model, [token for token in added if token in said])
     if progress["untrained"]:
         chose("token rows", tokenizer.decode(progress["untrained"]), "trained too: the base never learnt them")
