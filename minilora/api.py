@@ -3,19 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from minilora.chat.encode import BLOCK_LENGTH
 from minilora.commands import train as train_command
-from minilora.commands.hints import Caller  # SHIM
 from minilora.core.lora import LoRALinear
-from minilora.data.tokenise import BLOCK_LENGTH
-from minilora.loading.description import describe
-from minilora.loading.loaded import Loaded, load_model
 from minilora.models.load import Family
 from minilora.options.config import check_all, options_of
 from minilora.options.plugins import take_plugins
 from minilora.options.sources import LOADING_OPTIONS, resolve
-from minilora.training.plugins import as_before  # SHIM
+from minilora.run.describe import describe
+from minilora.run.loaded import Loaded, load_model
 
 
 def load(
@@ -29,9 +25,9 @@ def load(
     plugins, _ = take_plugins({"layer": layer, "family": family})
     allowed = (*LOADING_OPTIONS, "adapter", "device", "dropout")
     config = resolve(check_all(options | {"model": model}, "load", allowed))
-    description = describe(config, plugins.family, chatting=True)
+    description = describe(config, plugins, chatting=True)
     longest = config.max_length or BLOCK_LENGTH  # The kernel suits these, and takes any row.
-    return load_model(description, plugins.layer, longest, master=torch.float32)
+    return load_model(description, longest, may_train=True)
 
 
 def train(model: str | Path | None = None, **options: Any) -> train_command.Result:
@@ -39,4 +35,4 @@ def train(model: str | Path | None = None, **options: Any) -> train_command.Resu
     plugins, settings = take_plugins(options | {"model": model})
     given = check_all(settings, "train", options_of("train"))
     config = resolve(given, training=True, own_objective=plugins.objective is not None)
-    return train_command.train(config, as_before(plugins), Caller(from_python=True))  # SHIM
+    return train_command.train(config, plugins)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minilora.commands.hints import Caller  # SHIM
 from minilora.errors import InputError, RunFailed, did_you_mean
 from minilora.options import config
 from minilora.options.config import (
@@ -78,8 +77,8 @@ METAVARS = {
     config.names: "NAME",
     config.codec: "NAME",
 }
-# Training has advice of its own, which depends on its settings.
 OUT_OF_MEMORY_ADVICE = {
+    "train": "In a new run, try a lower --max-memory or --max-length, or a smaller model.",
     "evaluate": "Lower --micro-tokens, --max-length or --batch-size, or use a smaller model.",
     "generate": "Lower --batch-size or --max-new-tokens, or use a smaller model.",
     "merge": "Use --device cpu, or a machine with more memory.",
@@ -211,8 +210,8 @@ def run(command: str, given: Json, arguments: Json) -> None:
         module = importlib.import_module(f"minilora.commands.{command}")
         from minilora.options.plugins import take_plugins
         from minilora.options.sources import resolve
+        from minilora.run.processes import using_tf32
         from minilora.system.memory import is_out_of_memory
-        from minilora.system.precision import using_tf32
     except ModuleNotFoundError as error:
         raise RunFailed(
             f"{error.name} is not installed for {sys.executable}. In a checkout, "
@@ -221,15 +220,14 @@ def run(command: str, given: Json, arguments: Json) -> None:
     plugins, named = take_plugins(arguments)
     named = check_all(named, "main")
     given = {name: named[name] for name in named.keys() & options_of(command)} | given
-    from minilora.training.plugins import as_before  # SHIM
 
     own_objective = plugins.objective is not None
-    plugins = as_before(plugins)  # SHIM
+
     gc.freeze()  # Otherwise every full collection would walk all of torch's modules.
     try:
         if command == "train":
             settings: Any = resolve(given, training=True, own_objective=own_objective)
-            module.train(settings, plugins, Caller())  # SHIM: no Caller
+            module.train(settings, plugins)
         elif command == "compare":
             module.compare(given.pop("runs"), Config(**given))
         else:

@@ -275,9 +275,10 @@ def prompt_batches(job: Json) -> list[list[list[int]]]:
 
 
 def minilora_generate(job: Json, folder: Path) -> Json:
-    from minilora import load
     from minilora.loading.loaded import complete
-    from minilora.models.sampling import Sampling
+
+    from minilora import load
+    from minilora.models.generate import Sampling
 
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in ("device", "dtype", "quant"):

@@ -30,10 +30,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def check(options: argparse.Namespace) -> int:
-    from minilora.commands.single_file import claim_file, write_file
     from minilora.errors import InputError
-    from minilora.system.device import choose_device
-    from minilora.system.messages import note
+    from minilora.files.folder import claim_file, write_file
+    from minilora.run.processes import choose_device
+    from minilora.system.terminal import note
     from scripts.checks import report
     from scripts.checks.common import Bench
     from scripts.checks.listing import all_checks

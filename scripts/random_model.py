@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minilora.formats.merged import write_shards
+from minilora.files.merged import write_shards
 from minilora.models.load import FAMILIES
 
 Json = dict[str, Any]

@@ -12,10 +12,11 @@ import tiny
 import torch
 
 from minilora.cli import main
+from minilora.commands import summary
 from minilora.core.batch import Example
 from minilora.errors import InputError
-from minilora.system.hub import Repo, locate
-from minilora.training import loop, report
+from minilora.system.hub import download_weights, locate
+from minilora.training import loop
 
 
 def pytest_runtest_setup(item):
@@ -29,7 +30,7 @@ def quick():
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")  # A child must round as this process does.
-        patch.setattr(report, "SAMPLE_TOKENS", 3)
+        patch.setattr(summary, "SAMPLE_TOKENS", 3)
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
@@ -57,15 +58,15 @@ def copy(model, tmp_path):
 
 @pytest.fixture
 def smollm2(monkeypatch):
-    repo = Repo(locate("smollm2-135m"))
+    name = locate("smollm2-135m")
     try:
-        repo.need("model.safetensors")
+        download_weights(name, None)
     except InputError as error:
         pytest.skip(str(error))
-    monkeypatch.setattr(report, "SAMPLE_TOKENS", 48)
+    monkeypatch.setattr(summary, "SAMPLE_TOKENS", 48)
     monkeypatch.delenv("OMP_NUM_THREADS")
     torch.set_num_threads(min(4, os.cpu_count()))
-    yield repo.name
+    yield name
     torch.set_num_threads(1)
 
 

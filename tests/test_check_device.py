@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from minilora.core import attention, cache, kernels, quant, tiled_attention
-from minilora.system.device import Device, card, find_device
+from minilora.core.device import Device, card, find_device
 from minilora.system.memory import GIB
 from minilora.training import state
 from scripts import benchmark, check_device, random_model

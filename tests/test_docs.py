@@ -9,7 +9,7 @@ import tiny
 import minilora
 from minilora.data import dialects
 from minilora.options.config import ALL, OPTIONS, STORED_ONLY, flag, shown_default, words_of
-from minilora.system.device import CARDS
+from minilora.run.processes import CARDS
 from minilora.system.hub import ALIASES
 
 PAGES = [*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")]

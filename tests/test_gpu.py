@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from minilora.system.device import card, find_device
+from minilora.core.device import card, find_device
 from scripts.checks.common import Bench, Skipped
 from scripts.checks.listing import all_checks
 

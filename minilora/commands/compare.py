@@ -1,5 +1,20 @@
 """`compare`: runs side by side, with the settings that differ, their scores, and their curves."""
 
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from minilora.errors import InputError
+from minilora.files import names
+from minilora.files.folder import claim_file, write_file
+from minilora.options.config import ONE_OFF, Config, options_of
+from minilora.run.checkpoint import past_run
+from minilora.run.log import curve, held_out_curves, held_out_figures
+from minilora.system.disk import Json
+from minilora.system.memory import GIB
+from minilora.system.terminal import note, printable
+from minilora.training.plot import curves_svg
+
 LONGEST_CELL = 40
 
 
@@ -30,7 +45,9 @@ def read_run(folder: str) -> Json:
             "train wrote, as in `compare runs/*`."
         )
     stored = asdict(Config()) | run["stored"]
-    settings = {name: stored[name] for name in options_of("train") if name not in (*ONE_OFF, "output")}
+    settings = {
+        name: stored[name] for name in options_of("train") if name not in (*ONE_OFF, "output")
+    }
     plugins = {f"{kind} plug-in": name for kind, name in (stored["plugins"] or {}).items()}
     return run | {"stored": settings | plugins}
 
@@ -72,7 +89,9 @@ def comparability(runs: list[Json]) -> str:
     """What the table does not show: whether its figures measure the same thing."""
     tokens = {run["data"].get("held-out") for run in runs}
     rows = {run["held_out"].get("fingerprint") for run in runs}
-    objectives = {tuple(map(run["stored"].get, ("objective", "objective plug-in", "beta"))) for run in runs}
+    objectives = {
+        tuple(map(run["stored"].get, ("objective", "objective plug-in", "beta"))) for run in runs
+    }
     has_same_rows = any(len(found) == 1 and None not in found for found in (tokens, rows))
     if not (has_same_rows and all(run["best"] for run in runs)):
         return (

@@ -4,6 +4,51 @@ A run stores none of its rows. They are read again with its settings, and its fi
 whether they are still the same.
 """
 
+import io
+import json
+import math
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stderr, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from torch import Tensor
+
+from minilora.core.adapt import changing_weights
+from minilora.core.device import best_kind
+from minilora.data.examples import Examples, question_of
+from minilora.data.files import HELD_OUT, TO_SCORE
+from minilora.errors import InputError, RunFailed
+from minilora.files.adapter import adapter_fingerprints
+from minilora.files.folder import claim_file, write_file
+from minilora.files.record import plugin_name
+from minilora.options.config import STORED_ONLY, TEMPLATES, Config
+from minilora.options.plugins import Plugins
+from minilora.options.sources import resolve
+from minilora.run.checkpoint import check_adapter, check_rows, check_still_there, past_run
+from minilora.run.data import examples_from, open_files
+from minilora.run.describe import Description, describe
+from minilora.run.evaluation import (
+    Scoring,
+    add_scores,
+    answer_questions,
+    evaluate_means,
+    example_sums,
+    plan_scoring,
+)
+from minilora.run.loaded import Loaded, load_model
+from minilora.run.log import curve, figures_text
+from minilora.run.metrics import BUILT_IN
+from minilora.run.prepare import check_objective, read_data, with_metric
+from minilora.system.disk import Json
+from minilora.system.memory import tune_allocator
+from minilora.system.terminal import chose, note, printable
+from minilora.training.dpo import pair_sums
+from minilora.training.loop import finite_or_none
+from minilora.training.passes import BEST_PASS, largest_useful_pass
+
 # An adapter records its format itself. These are the other settings that decide a run's rows.
 ROW_SETTINGS = (
     *("data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding"),
@@ -18,6 +63,7 @@ FORMAT_SETTINGS = (
 LARGEST_LOSS = 700  # Above this, the perplexity is beyond a float.
 WORST_SHOWN = 5
 LONGEST_TEXT = 200
+
 
 def evaluate(given: Json, plugins: Plugins) -> None:
     run = past_run(given.get("adapter") or given.get("model"))
@@ -46,7 +92,11 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     lines = {}  # one for each example
     for record, loss in zip(examples.records, (losses / counts).tolist(), strict=True):
         _, prompt, _, answer = question_of(record, form, description.max_length)
-        lines[id(record)] = {"prompt": prompt, "reference": form.without_empty_block(answer), "loss": loss}
+        lines[id(record)] = {
+            "prompt": prompt,
+            "reference": form.without_empty_block(answer),
+            "loss": loss,
+        }
     first_lines = [lines[id(first)] for first, *_ in examples.groups]  # It stands for its group.
     if scoring:
         score(loaded, scoring, figures, first_lines)
@@ -64,7 +114,11 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     print(printable(f"{about}\n{worst}"), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
         note("A loss does not show whether answers are right. For that, add --metric exact.")
-    note(f"Each example has a line in {path}." if path else "--predictions FILE writes a line for each example.")
+    note(
+        f"Each example has a line in {path}."
+        if path
+        else "--predictions FILE writes a line for each example."
+    )
 
 
 def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
@@ -74,7 +128,9 @@ def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
 def settings_to_read_with(run: Json, given: Json) -> Json:
     """Those that read rows as the run did. For a whole model, `model` is then its base."""
     unused = ("data", "max_rows") if given.get("adapter") else ("data", "max_rows", "model")
-    stored = stored_settings(run, ROW_SETTINGS if given.get("adapter") else ROW_SETTINGS + FORMAT_SETTINGS)
+    stored = stored_settings(
+        run, ROW_SETTINGS if given.get("adapter") else ROW_SETTINGS + FORMAT_SETTINGS
+    )
     return stored | {name: given[name] for name in given if name not in unused}
 
 
@@ -88,7 +144,9 @@ def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description
     chooses = not config.adapter
     if config.eval_data:  # Then the training files are not needed.
         files = open_files(config, plugins.objective, HELD_OUT)
-        description = describe(config, plugins, [file.shape for file in files], run, training=chooses)
+        description = describe(
+            config, plugins, [file.shape for file in files], run, training=chooses
+        )
         held_out = examples_from(files, description, keeps_text=True)
     else:
         description, data = read_data(config, plugins, run, chooses, keeps_text=True)
@@ -130,7 +188,11 @@ def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Descr
 def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples) -> str:
     """How many of `examples` are in the run's training data, as the end of a sentence."""
     if not run:
-        return ". The adapter is not in its run's folder, so it may have trained on any of them." if given.get("adapter") else "."
+        return (
+            ". The adapter is not in its run's folder, so it may have trained on any of them."
+            if given.get("adapter")
+            else "."
+        )
     note("The run's own data is read too, to see which of these rows it trained on.")
     place = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
     # What is said of the run's rows would read as if of these.
@@ -143,8 +205,6 @@ def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples)
                 "rows say little about new ones. Any starting adapter's data is not counted."
             )
     return ", of which an unknown number were trained on: the run's data has changed or gone."
-
-
 
 
 def predictions_path(config: Config) -> Path | None:
@@ -167,14 +227,18 @@ def tokens_in_a_pass(config: Config, examples: Examples) -> int:
     return micro_tokens
 
 
-def reference_losses(run: Json | None, scored: Description, examples: Examples, micro_tokens: int) -> Tensor:
+def reference_losses(
+    run: Json | None, scored: Description, examples: Examples, micro_tokens: int
+) -> Tensor:
     """DPO's reference is the model as its run started. It is freed before the trained one loads."""
     config = scored.config
     start = replace(config, adapter=None, chat_template="none")
     if config.adapter and scored.brings_tokenizer:
         start = replace(start, tokenizer=config.tokenizer or config.adapter)
     if run:
-        of_model = () if config.adapter else ("model", "revision", "tokenizer", "add_tokens", "quant")
+        of_model = (
+            () if config.adapter else ("model", "revision", "tokenizer", "add_tokens", "quant")
+        )
         start = replace(start, **stored_settings(run, ("adapter", *of_model)))
     check_still_there("reference", (start.adapter, start.model), "correct it in the run's run.toml")
     reason = "the model as the run started" if run else "no run shows another start"
@@ -191,14 +255,21 @@ def reference_losses(run: Json | None, scored: Description, examples: Examples, 
 
 
 def loss_figures(
-    loaded: Loaded, examples: Examples, micro_tokens: int, losses: Tensor, reference: Tensor | None, tokens: int
+    loaded: Loaded,
+    examples: Examples,
+    micro_tokens: int,
+    losses: Tensor,
+    reference: Tensor | None,
+    tokens: int,
 ) -> dict[str, float]:
     """The objective's own figures. `losses` and the `reference`'s are each example's summed ones."""
     objective = loaded.description.plugins.objective
     token_loss = losses.sum().item() / tokens
     if reference is not None:
         loss, sums = pair_sums(-losses, -reference, loaded.description.config.beta)
-        figures = {name: total.item() / len(examples) for name, total in ({"loss": loss} | sums).items()}
+        figures = {
+            name: total.item() / len(examples) for name, total in ({"loss": loss} | sums).items()
+        }
     elif objective:
         chose("objective", plugin_name(objective), "a plug-in, so there is no perplexity")
         objective.start(loaded)
@@ -206,7 +277,9 @@ def loss_figures(
     else:
         figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
     if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
-        raise RunFailed(f"The loss is {figures['loss']}: the model overflows. Try --dtype bf16 or fp32.")
+        raise RunFailed(
+            f"The loss is {figures['loss']}: the model overflows. Try --dtype bf16 or fp32."
+        )
     return figures
 
 
@@ -224,16 +297,22 @@ def score(loaded: Loaded, scoring: Scoring, figures: Json, lines: list[Json]) ->
             line[name] = None
             # A user's function may be slow, so it sees single rows only if their scores are written.
             if config.predictions or metric in BUILT_IN.values():
-                with suppress(ArithmeticError, ValueError):  # A correlation has no value for one row.
+                with suppress(
+                    ArithmeticError, ValueError
+                ):  # A correlation has no value for one row.
                     line[name] = finite_or_none(metric([answer]))
 
 
 def worst_rows(places: list[str], lines: list[Json], metric: str | None) -> str:
     """The lowest scores, and among equals the highest losses."""
-    ranked = sorted(zip(places, lines, strict=True), key=lambda row: (row[1].get(metric) or 0, -row[1]["loss"]))
+    ranked = sorted(
+        zip(places, lines, strict=True), key=lambda row: (row[1].get(metric) or 0, -row[1]["loss"])
+    )
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
     if metric in ("exact", "number"):
-        text.insert(0, f"{sum(line[metric] == 0 for line in lines):,} of {len(lines):,} answers are wrong.")
+        text.insert(
+            0, f"{sum(line[metric] == 0 for line in lines):,} of {len(lines):,} answers are wrong."
+        )
     for place, line in ranked[:WORST_SHOWN]:
         score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
         text.append(f"{place}: loss {line['loss']:.2f}{score}")
@@ -243,10 +322,6 @@ def worst_rows(places: list[str], lines: list[Json], metric: str | None) -> str:
     return "\n".join(text)
 
 
-
-
 def shortened(text: str) -> str:
     half = LONGEST_TEXT // 2
     return text if len(text) <= LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
-
-

@@ -1,6 +1,27 @@
 """`generate`: answer one prompt, a file of prompts, or a live chat."""
 
+import json
+import sys
+from collections.abc import Iterator
+
+import torch
+from tqdm import tqdm
+
+from minilora.chat.conversation import Conversation, Turn
+from minilora.errors import InputError
+from minilora.fast.decode import generating
+from minilora.models.generate import Sampling, new_tokens
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.data import open_files, read_prompts
+from minilora.run.describe import describe
+from minilora.run.evaluation import progress_bar
+from minilora.run.loaded import Loaded, load_model, sampling_of
+from minilora.system.memory import tune_allocator
+from minilora.system.terminal import note, printable
+
 UNFINISHED = "did not end within --max-new-tokens or the model's length."
+
 
 def generate(config: Config, plugins: Plugins) -> None:
     chatting = config.prompt is None and not config.data
@@ -25,7 +46,9 @@ def generate(config: Config, plugins: Plugins) -> None:
         answers = progress_bar(loaded.complete(ids, sampling), "answering", len(ids))
         for (prompt, _), answer in zip(prompts, answers, strict=True):
             line = json.dumps({"prompt": prompt, "response": answer.text})
-            tqdm.write(line if config.json else printable(f"> {prompt}\n{answer.text}\n"), sys.stdout)
+            tqdm.write(
+                line if config.json else printable(f"> {prompt}\n{answer.text}\n"), sys.stdout
+            )
             unfinished += not answer.ended
         if unfinished:
             note(f"{unfinished} of the answers {UNFINISHED}")
@@ -37,7 +60,9 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
     tokens = []
 
     def until_the_end() -> Iterator[int]:
-        for _, token in new_tokens(loaded.model, [prompt], sampling, form.stops, loaded.tokenizer.size):
+        for _, token in new_tokens(
+            loaded.model, [prompt], sampling, form.stops, loaded.tokenizer.size
+        ):
             tokens.append(token)
             if token not in form.stops:
                 yield token
@@ -52,8 +77,6 @@ def stream(loaded: Loaded, prompt: list[int], sampling: Sampling) -> str:
     if tokens[-1] not in form.stops:
         note(f"The answer {UNFINISHED}")
     return answer
-
-
 
 
 def chat(loaded: Loaded, sampling: Sampling) -> None:
@@ -77,5 +100,3 @@ def chat(loaded: Loaded, sampling: Sampling) -> None:
                 note(f"Not answered: {error} /new starts again.")
                 continue
             conversation.turns.append(Turn("assistant", form.escape(answer)))
-
-

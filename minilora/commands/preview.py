@@ -1,8 +1,24 @@
 """`preview`: what the model will see, and which of it it will learn. It reads no weights."""
 
+import json
+import math
+import os
+import sys
+from collections import Counter
+from itertools import chain, groupby, islice
+
+from minilora.chat.tokenizer import Tokenizer
+from minilora.core.batch import Example
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.checkpoint import new_progress
+from minilora.run.prepare import read_data
+from minilora.system.terminal import printable
+
 EXAMPLES_SHOWN = 3
 BARS = 8
 LONGEST_BAR = 40
+
 
 def preview(config: Config, plugins: Plugins) -> None:
     description, data = read_data(config, plugins, new_progress())
@@ -18,8 +34,6 @@ def preview(config: Config, plugins: Plugins) -> None:
         print(f"\n--- Example {number}: {len(example.ids)} tokens, {sum(example.trained)} trained")
         print(marked(example, description.tokenizer, colour))
     print("\nTokens in an example:", *histogram(data.whole.lengths()), sep="\n")
-
-
 
 
 def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
@@ -39,8 +53,6 @@ def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
     return result
 
 
-
-
 def histogram(lengths: list[int]) -> list[str]:
     shortest = min(lengths)
     width = (max(lengths) - shortest) // BARS + 1
@@ -51,5 +63,3 @@ def histogram(lengths: list[int]) -> list[str]:
         bar = "#" * math.ceil(LONGEST_BAR * counts[index] / max(counts.values()))
         lines.append(f"{low:>7,} to {low + width - 1:<7,}{counts[index]:>8,} {bar}")
     return lines
-
-

@@ -1,7 +1,38 @@
 """What `train` prints as its result: the plan of a dry run, or what a real one achieved."""
 
+import io
+import json
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import torch
+
+from minilora.commands.evaluate import rows_held_out, shortened
+from minilora.core.adapt import lora_layers
+from minilora.core.device import DTYPE_NAMES, Device
+from minilora.errors import InputError
+from minilora.fast.attention import TiledPattern
+from minilora.files import names
+from minilora.files.adapter import MERGE_IT, needs_merging
+from minilora.models.decoder import Decoder
+from minilora.models.generate import Sampling
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.checkpoint import best_evaluation, merit, past_run
+from minilora.run.evaluation import add_scores, answer_questions, evaluate_means, plan_scoring
+from minilora.run.loaded import Loaded
+from minilora.run.log import curve, figures_text, held_out_curves, held_out_figures, shown
+from minilora.run.plan import Plan
+from minilora.run.prepare import Datasets, count_parameters
+from minilora.system.disk import Json
+from minilora.system.memory import GIB, peak_memory
+from minilora.system.terminal import chose, command_line, note, printable
+from minilora.training.distributed import World
+from minilora.training.objective import Objective
+
 SAMPLE_TOKENS = 48
 ALL_OVERFLOWED = "every step overflowed while the loss scale settled. Train for more --steps."
+
 
 def print_facts(facts: Json) -> None:
     width = max(map(len, facts)) + 2
@@ -67,7 +98,9 @@ def print_summary(
     last = best_evaluation(history[-1:], plan.scoring and next(iter(plan.scoring.metrics)))
     best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder
     if needs_merging(model):
-        command = command_line("merge", "--adapter", best_folder, "--output", f"{folder.resolve()}-merged")
+        command = command_line(
+            "merge", "--adapter", best_folder, "--output", f"{folder.resolve()}-merged"
+        )
         note(f"{MERGE_IT} To serve it there, merge it:\n  {command}")
 
     result = {"output": str(folder), "best": str(best_folder), "steps": step, "eval_loss": None}
@@ -76,7 +109,10 @@ def print_summary(
         lines["Prompt"] = repr(shortened(loaded.tokenizer.decode(sample_prompt(data))))
         lines["Answer before"] = repr(progress["answer_before"] or "")
         lines["Answer after"] = repr(answer)
-    changes = {("eval_", "Held-out ", name): (points[0][1], points[-1][1]) for name, points in held_out_curves(history).items()}
+    changes = {
+        ("eval_", "Held-out ", name): (points[0][1], points[-1][1])
+        for name, points in held_out_curves(history).items()
+    }
     changes |= {("earlier_", "Earlier ", name): change for name, change in earlier.items()}
     for (prefix, title, name), (before, after) in changes.items():
         result[prefix + name] = after
@@ -96,9 +132,17 @@ def print_summary(
         lines["Better"] = f"{best_folder}: step {best['step']} had held-out {figures}"
     print_facts(lines)
     if data.held_out:
-        print(printable(f"See the worst rows:\n  {command_line('evaluate', f'--{option}', best_folder)}"))
+        print(
+            printable(
+                f"See the worst rows:\n  {command_line('evaluate', f'--{option}', best_folder)}"
+            )
+        )
     prompt = printable(data.first_prompt)
-    print(printable(f"Try it:\n  {command_line('generate', f'--{option}', best_folder, '--prompt', prompt)}"))
+    print(
+        printable(
+            f"Try it:\n  {command_line('generate', f'--{option}', best_folder, '--prompt', prompt)}"
+        )
+    )
 
 
 def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str, tuple]:
@@ -115,13 +159,17 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
             with redirect_stderr(io.StringIO()):  # It would read as if of this run's rows.
                 found = rows_held_out(run, given, Plugins(family=loaded.description.plugins.family))
         except InputError:
-            note(f"{run['folder']} has no held-out rows that can still be found, to score them again.")
+            note(
+                f"{run['folder']} has no held-out rows that can still be found, to score them again."
+            )
     if not all(world.gather(bool(found))):  # Another machine may not have the files.
         return {}
     assert run and found
     description, examples = found
     now = {}
-    if description.config.objective == "sft" and "objective" not in run["stored"].get("plugins", ()):
+    if description.config.objective == "sft" and "objective" not in run["stored"].get(
+        "plugins", ()
+    ):
         now = evaluate_means(loaded.model, Objective(), examples, micro_tokens, world)
     scoring = plan_scoring(examples, description)
     if scoring:

@@ -1,8 +1,65 @@
 """`train`: read the data, build the model, add LoRA, make the optimiser, loop, and save."""
 
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minilora.commands.summary import ALL_OVERFLOWED, print_plan, print_summary, sample_answer
+from minilora.core.adapt import add_lora, lora_layers
+from minilora.core.device import Device
+from minilora.core.lora import LoRALinear
+from minilora.errors import RunFailed, WriteFailed
+from minilora.files import names
+from minilora.files.folder import Folder, NameTaken, claim_run
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.checkpoint import (
+    best_evaluation,
+    new_progress,
+    progress_to_resume,
+    restore_state,
+    save_checkpoint,
+)
+from minilora.run.describe import build_model
+from minilora.run.evaluation import add_scores, answer_questions, evaluate_means, plan_scoring
+from minilora.run.loaded import Loaded, folders_read
+from minilora.run.log import check_tracker, curve, ends_in_evaluation, open_log
+from minilora.run.plan import (
+    Plan,
+    check_fits,
+    choose_split,
+    length_that_fits,
+    plan_memory,
+    step_within_memory,
+)
+from minilora.run.prepare import (
+    Datasets,
+    add_token_rows,
+    check_combination,
+    check_same_linears,
+    choose_optimizer,
+    finish_loading,
+    hyperparameters,
+    load_base,
+    prepare,
+    set_dtypes,
+    unfreeze,
+)
+from minilora.run.processes import start_processes, using_tf32
+from minilora.run.results import begin_results, save_if_best, save_last
+from minilora.system.disk import Json
+from minilora.system.memory import managing_memory, share_with_the_system, tune_allocator
+from minilora.system.terminal import catching_signals, chose, command_line, ignoring_signals, note
+from minilora.training.distributed import World
+from minilora.training.loop import TrainState, finite_or_none
+from minilora.training.objective import Objective
+from minilora.training.schedule import Hyperparameters, step_groups
+
 CHECKPOINT_SECONDS = 600  # the longest stretch of work that a crash may cost
 OVERFLOWS_TO_DIVERGE = 5  # how many in a row, with no loss scale left to lower, end a run
-
 
 
 @dataclass(frozen=True)
@@ -14,16 +71,24 @@ class Result:
 def train(config: Config, plugins: Plugins) -> Result:
     check_tracker(config.report_to)
     with ExitStack() as stack:
-        world, device = stack.enter_context(start_processes(config.device, config.shard, config.dry_run))
+        world, device = stack.enter_context(
+            start_processes(config.device, config.shard, config.dry_run)
+        )
         stack.enter_context(using_tf32(config.tf32))
         folder = None  # Only the first process writes.
         if world.first and not config.dry_run:
-            folder = stack.enter_context(claim_run(config.output, folders_read(config), config.overwrite, config.resume))
+            folder = stack.enter_context(
+                claim_run(config.output, folders_read(config), config.overwrite, config.resume)
+            )
         return train_in(folder, config, plugins, world, device)
 
 
-def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: World, device: Device) -> Result:
-    progress = world.from_first(progress_to_resume(folder) if folder and given.resume else new_progress())
+def train_in(
+    folder: Folder | None, given: Config, plugins: Plugins, world: World, device: Device
+) -> Result:
+    progress = world.from_first(
+        progress_to_resume(folder) if folder and given.resume else new_progress()
+    )
 
     # The data. It decides the settings that were left open.
     description, data = prepare(given, plugins, progress)
@@ -41,7 +106,9 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
         check_same_linears(model, config)
     else:
         layer = plugins.layer or LoRALinear
-        add_lora(model, config.rank, config.alpha, config.dropout, config.targets, layer, config.layers)
+        add_lora(
+            model, config.rank, config.alpha, config.dropout, config.targets, layer, config.layers
+        )
     unfreeze(model, config.unfreeze)
     check_combination(model, description, device)
     if folder:
@@ -55,7 +122,11 @@ def train_in(folder: Folder | None, given: Config, plugins: Plugins, world: Worl
     if not (plan.fits or given.max_length or given.row_limit):
         length = length_that_fits(plan, config, lengths)
         if length:
-            chose("length", f"up to {length:,} tokens", "longer rows do not fit, so all are read again")
+            chose(
+                "length",
+                f"up to {length:,} tokens",
+                "longer rows do not fit, so all are read again",
+            )
             return train_in(folder, replace(given, row_limit=length), plugins, world, device)
     if config.dry_run and world.first:
         add_token_rows(model, description, data.training, progress)
@@ -120,7 +191,10 @@ def run_steps(
         if scoring and is_finite:
             answers, _ = answer_questions(loaded, scoring, plan.answers_at_once, world)
             add_scores(figures, scoring.metrics, answers, world)
-        log({"step": state.step} | {f"eval_{name}": finite_or_none(figures[name]) for name in figures})
+        log(
+            {"step": state.step}
+            | {f"eval_{name}": finite_or_none(figures[name]) for name in figures}
+        )
         if not is_finite:
             raise divergence(state)
         if folder:

@@ -32,7 +32,7 @@ from minilora.data.shapes import (
 from minilora.data.templates import RowTemplate, Templates
 from minilora.errors import InputError, did_you_mean
 from minilora.system.disk import Json
-from minilora.system.messages import note
+from minilora.system.terminal import note
 
 # It starts with the header of a turn, and ends by inviting the assistant's.
 RENDERED = re.compile(
@@ -284,30 +284,3 @@ def read_examples(files: list[DataFile], encoder: Encoder, max_rows: int | None)
     )
     note("\n              ".join([summary, *lines]))
     return examples
-
-
-# SHIM: all from here on
-Source = DataFile
-Grouping = __import__("collections").namedtuple("Grouping", "rows reason_to_skip")
-
-
-def open_rows(rows, reading):  # type: ignore
-    return rows
-
-
-def each_entry(files):  # type: ignore
-    for file, row, _ in chain(*files):
-        yield __import__("types").SimpleNamespace(row=row), file
-
-
-def old_read_prompt(self, row, shape, escape):  # type: ignore
-    if isinstance(shape.text, RowTemplate):
-        return shape.text.start(row)
-    shape = replace(shape, answer=None)
-    content = read_row(row, shape, escape, [])
-    if self.checks_unused:
-        check_nothing_lost(row, shape, content)
-    return content if isinstance(content, str) else without_answer(content)
-
-
-Reading.read_prompt = old_read_prompt  # type: ignore

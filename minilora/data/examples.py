@@ -99,7 +99,3 @@ def question_of(record: Record, form: Format, max_length: int) -> Question:
             break
     reference = readable(form.without_end(answer))
     return Question(record.place, readable(asked[number]), prompt_ids, reference)
-
-
-# SHIM: all from here on
-Group = list[Example]

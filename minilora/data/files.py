@@ -15,7 +15,7 @@ from huggingface_hub import list_repo_files, metadata_load
 from minilora.data.rows import listed
 from minilora.errors import InputError, did_you_mean
 from minilora.system.hub import download
-from minilora.system.messages import note
+from minilora.system.terminal import note
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 HUB = "hf://datasets/"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from minilora.chat.encode import stable_hash
 from minilora.data.examples import Examples
 from minilora.errors import InputError
-from minilora.system.messages import chose
+from minilora.system.terminal import chose
 
 USUAL_SHARE = 0.05
 MOST_BY_DEFAULT = 200

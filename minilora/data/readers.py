@@ -13,7 +13,7 @@ from minilora.data.rows import DECODER, MAX_ROW, Fits, Found, Row, column, liste
 from minilora.data.tables import table_rows
 from minilora.errors import InputError
 from minilora.system.disk import MAX_UNPACKED, Json, check_json, read_bytes, read_text
-from minilora.system.messages import note
+from minilora.system.terminal import note
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 REMEDY = "Mend that line, or name the file's encoding with --encoding."

@@ -82,17 +82,3 @@ def parse_literal(cell: str) -> Any:
             literal = ast.literal_eval(source)  # This reads values, and runs nothing.
         return json.loads(json.dumps(literal))  # Tuples become lists, and a set is refused.
     return cell
-
-
-# SHIM: all from here on
-Row.error = lambda row, problem: InputError(f"{row.place}: {problem}")  # type: ignore
-
-
-def make_row(file: str, number: int, line: None, value: dict) -> Row:
-    row = Row(file, number)
-    row.update(value)
-    return row
-
-
-def numbered(name: str, found: Found) -> Iterator[Any]:
-    return (value for _, value in found)

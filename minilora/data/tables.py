@@ -9,7 +9,7 @@ from typing import Any
 
 from minilora.data.rows import MAX_ROW, Fits, Found, Row, column
 from minilora.errors import InputError
-from minilora.system.messages import note
+from minilora.system.terminal import note
 
 Line = tuple[int, list[str]]  # its number, and its cells. A quoted cell may go on to later lines.
 

@@ -4,8 +4,15 @@ Each equals its plain form up to rounding, and a test holds it to that. The trai
 them: swap_in() puts them in place. To change a plain form that is listed there, delete its line.
 """
 
+from dataclasses import replace
+
+import torch
+
 from minilora.core import batch, kernels, loss, quant
+from minilora.core.device import NO_MASK, Device, choose_kernel
+from minilora.errors import InputError
 from minilora.fast import attention, decode, head, layers
+from minilora.models.decoder import Decoder
 
 
 def swap_in() -> None:

@@ -4,8 +4,54 @@ In reading, each tensor must find its place in the model, and none be left. In w
 itself says what trains, so none of it can be forgotten.
 """
 
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minilora.core.adapt import (
+    adapt,
+    check_names,
+    lora_layers,
+    original_weight,
+    outer_modules,
+    own_state,
+    prepare_base,
+    subtract_start,
+)
+from minilora.core.lora import LoRALinear
+from minilora.core.peft import PREFIX, StoredLayer, peft_form, save_adapter
+from minilora.errors import InputError, RunFailed
+from minilora.files.peft_config import (
+    KNOWN,
+    OWN_TYPE,
+    VARIANTS,
+    choose_layer,
+    first_matches,
+    read_adapter_config,
+    saved_whole,
+    selected_paths,
+    stated_settings,
+    variant_settings,
+)
+from minilora.models.config import checked
+from minilora.models.decoder import Decoder, unwrapped
+from minilora.models.load import resize
+from minilora.models.stream import Weights
+from minilora.models.tokens import TrainedTokens
+from minilora.system.disk import Json, sync, write_errors
+from minilora.system.terminal import note
+
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-MERGE_IT = "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
+MERGE_IT = (
+    "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
+)
 
 Tensors = dict[str, Tensor]  # Each is taken out as it finds its place.
 
@@ -68,7 +114,9 @@ def open_weights(folder: Path) -> tuple[Weights, dict[str, str]]:
     keys: dict[str, str] = {}
     for key in weights.where:
         if "lora_embedding" in key:
-            raise InputError(f"{folder}: LoRA on the embedding is not supported. Merge it with PEFT.")
+            raise InputError(
+                f"{folder}: LoRA on the embedding is not supported. Merge it with PEFT."
+            )
         name = key.removeprefix(PREFIX).replace(".base_layer", "")
         # After a resize, PEFT stores a table in modules_to_save three times: under its own name,
         # again as `modules_to_save`, and as it was before training as `original_module`.
@@ -77,8 +125,6 @@ def open_weights(folder: Path) -> tuple[Weights, dict[str, str]]:
         elif ".original_module." not in name:
             keys[name] = key
     return weights, keys
-
-
 
 
 def pop_tensor(tensors: Tensors, name: str, *shape: int) -> Tensor:
@@ -183,8 +229,6 @@ def restore(
     lora.load_state_dict(saved, strict=False)
 
 
-
-
 def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
     indices = config.get("trainable_token_indices") or {}
     if not isinstance(indices, dict):
@@ -254,14 +298,10 @@ def write_adapter(folder: Path, model: Decoder, base: str, revision: str | None)
             sync(file)
 
 
-
-
 def needs_its_class(layers: Collection[LoRALinear]) -> bool:
     """Whether these layers are saved in their own form, because PEFT would misread them."""
     unstated = any(stated_settings(type(layer)) is None for layer in layers)
     return unstated or any(hasattr(layer, "base_altered") for layer in layers)
-
-
 
 
 def joins_start(layers: Collection[LoRALinear]) -> bool:
@@ -335,7 +375,9 @@ def needs_merging(model: Decoder) -> bool:
     A GGUF file holds an A and a B for each linear, one alpha for all, and no head if that is tied.
     """
     layers = lora_layers(model)
-    kinds = {(layer.alpha, bool(variant_settings(layer.peft_settings))) for layer in layers.values()}
+    kinds = {
+        (layer.alpha, bool(variant_settings(layer.peft_settings))) for layer in layers.values()
+    }
     is_plain = len(kinds) == 1 and not kinds.pop()[1] and not needs_its_class(layers.values())
     # The copy of an adapted head that PEFT stores does no harm.
     others = other_weights(model)[0].keys() - {"lm_head.base_layer.weight"}

@@ -20,7 +20,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 import filelock
 
-from minilora.errors import InputError
+from minilora.errors import InputError, reading
 from minilora.files import names
 from minilora.files.record import FORMAT_VERSION, check_version
 from minilora.files.unlisted import PREDICTIONS, holds, is_marked, recognise
@@ -73,7 +73,7 @@ def read_list(folder: Path) -> tuple[Files, Files, str | None]:
     path = folder / names.LIST
     if not path.is_file():
         return files_without_a_list(folder.resolve()), {}, None
-    with disk.reading(path, "Delete it: runs and adapters are recognised without it."):
+    with reading(path, "Delete it: runs and adapters are recognised without it."):
         stored = json.loads(path.read_bytes())
         version, files, source = stored["format_version"], stored["files"], stored["source"]
         incoming = stored["incoming"] or {}
@@ -103,10 +103,6 @@ class Folder:
         self.replaces = replaces
         self.destination = (replaces or self).path  # the folder that the user named
         self.files, self.incoming, self.source = read_list(path)
-
-    @property
-    def listing(self) -> "Folder":  # SHIM
-        return self
 
     def replacement(self) -> "Folder":
         """A folder inside this one, for a run that is to replace this one's result."""

@@ -9,28 +9,29 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from minilora.chat.built_in import LITERAL, export_settings, export_template
+from minilora.chat.format import NO_CHAT_FORMAT, Format
+from minilora.core.device import DTYPE_NAMES
 from minilora.core.lora import LoRALinear
-from minilora.data.built_in import LITERAL, NO_CHAT_FORMAT
-from minilora.data.chat import Format
-from minilora.data.portable import export_settings, export_template
 from minilora.errors import InputError, RunFailed
-from minilora.formats.run_folder.names import TEMPLATE
+from minilora.files.names import TEMPLATE
 from minilora.models.decoder import Decoder, evaluating, unwrapped
-from minilora.system.disk import Json, replacing, write_json, write_text
-from minilora.system.precision import NAMES
+from minilora.models.falcon import rename_old_falcon_keys
+from minilora.system.disk import optional_json, replacing, write_json, write_text
 
 OUTDATED = ("quantization_config", "auto_map", "_name_or_path", "_from_model_config")
 SHARD_BYTES = 2**30
 BITS_LOST = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 13}  # of fp32's significand
 
 
-
-
-
-
 @torch.no_grad()
 def write_model(
-    folder: Path, model: Decoder, layers: Iterable[nn.Module], dtype: torch.dtype, base: Path, form: Format
+    folder: Path,
+    model: Decoder,
+    layers: Iterable[nn.Module],
+    dtype: torch.dtype,
+    base: Path,
+    form: Format,
 ) -> None:
     """`layers` are the model's own, which may be loaded one at a time, as they are asked for.
 
@@ -144,7 +145,9 @@ def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: tor
         shard[name] = rounded(tensor, dtype, generator)
         total_bytes += shard[name].nbytes
         if not torch.stack(shard[name].aminmax()).isfinite().all():
-            raise RunFailed(f"{name} is not finite in {DTYPE_NAMES[dtype]}. Try --dtype fp32 or bf16.")
+            raise RunFailed(
+                f"{name} is not finite in {DTYPE_NAMES[dtype]}. Try --dtype fp32 or bf16."
+            )
     flush()
 
     if len(written) == 1:

@@ -4,6 +4,24 @@ What changes the maths is either honoured or refused. An adapter may come from a
 that it names is ever imported, and its patterns get only so much time.
 """
 
+import math
+import re
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import regex
+import torch
+from torch import Tensor, nn
+
+from minilora.core.adapt import ends_in, has_hook, layer_number, linear_paths
+from minilora.core.lora import LoRALinear
+from minilora.errors import InputError
+from minilora.models.decoder import Decoder
+from minilora.system.disk import Json, read_json
+from minilora.system.terminal import chose
+
 # The peft_type of an adapter that only its own layer class can load. PEFT refuses it.
 OWN_TYPE = "MINILORA_LAYER"
 
@@ -58,10 +76,10 @@ def read_adapter_config(folder: Path) -> Json:
         if value not in ALLOWED.get(key, [value]):
             raise unsupported(folder, key, value)
         if key in TYPES and type(value) not in TYPES[key]:
-            raise InputError(f"{path}: {key} cannot be {repr(value)[:80]}. Fix or restore the file.")
+            raise InputError(
+                f"{path}: {key} cannot be {repr(value)[:80]}. Fix or restore the file."
+            )
     return config
-
-
 
 
 def unsupported(folder: Path, key: str, value: object) -> InputError:
@@ -71,21 +89,15 @@ def unsupported(folder: Path, key: str, value: object) -> InputError:
     )
 
 
-
-
 def variant_settings(config: Json) -> Json:
     """It is empty for plain LoRA."""
     switched_on = [key for key in sorted(VARIANTS) if config.get(key) and config[key] != "none"]
     return {key: config[key] for key in switched_on}
 
 
-
-
 def stated_settings(layer: type[LoRALinear]) -> Json | None:
     """A class must state its peft_settings itself, since it may compute more than its parent."""
     return vars(layer).get("peft_settings")
-
-
 
 
 class DoRALinear(LoRALinear):
@@ -113,8 +125,6 @@ class DoRALinear(LoRALinear):
     def dense(self) -> Tensor:
         merged = super().dense()
         return merged * self.gain(merged)[:, None]
-
-
 
 
 def choose_layer(
@@ -152,15 +162,11 @@ def choose_layer(
     raise unsupported(folder, key, variant[key])
 
 
-
-
 def is_stored_as(layer: type[LoRALinear], config: Json) -> bool:
     stated = stated_settings(layer)
     if stated is None or variant_settings(stated) != variant_settings(config):
         return False
     return all(config.get(key) == value for key, value in stated.items())
-
-
 
 
 def selected_paths(model: Decoder, config: Json) -> list[str]:
@@ -182,8 +188,6 @@ def selected_paths(model: Decoder, config: Json) -> list[str]:
     return paths
 
 
-
-
 def matching(setting: str, names: str | list[str] | None, paths: list[str]) -> set[str]:
     """A list holds the endings of paths, and a string is a regex."""
     if names == "all-linear":
@@ -191,8 +195,6 @@ def matching(setting: str, names: str | list[str] | None, paths: list[str]) -> s
     if isinstance(names, str):
         return set(first_matches(setting, [names], paths))
     return {path for path in paths if ends_in(path, names or ())}
-
-
 
 
 def saved_whole(config: Json, path: str) -> bool:

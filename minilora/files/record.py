@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from minilora.errors import InputError
+from minilora.errors import InputError, reading
 from minilora.files.names import RECORD
-from minilora.system.disk import Json, read_json, reading, write_json
+from minilora.system.disk import Json, read_json, write_json
 
 FORMAT_VERSION = 3
 

@@ -1,18 +1,23 @@
 """The parts of a run that a researcher can replace, each by an argument."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import nn
+
 from minilora.core.lora import LoRALinear
 from minilora.errors import InputError
+from minilora.files.peft_config import KNOWN, stated_settings
 from minilora.files.record import plugin_name
-from minilora.formats.peft.config import KNOWN, stated_settings
 from minilora.models.load import Family
 from minilora.options.config import OPTIONS, as_list
 from minilora.system.disk import Json
-from minilora.training.metrics import Function
 from minilora.training.objective import Objective
-from minilora.training.optim import MakeOptimizer
+
+MakeOptimizer = Callable[[dict[str, nn.Parameter], float], torch.optim.Optimizer]
+Function = Callable[[list[str], list[str]], float]  # A metric takes responses and their references.
 
 
 def is_function(value: Any) -> bool:

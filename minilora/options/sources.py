@@ -4,18 +4,17 @@ import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any  # SHIM
 
-from minilora.data.built_in import NAMED_FORMATS
+from minilora.chat.built_in import NAMED_FORMATS
 from minilora.errors import InputError
 from minilora.files import names
 from minilora.files.folder import finish_last_save, unfinished_run
+from minilora.files.peft_config import read_adapter_config
 from minilora.files.record import read_record
-from minilora.formats.peft.config import read_adapter_config
 from minilora.options.config import TEMPLATES, Config, as_list, check_all, flag
 from minilora.options.toml_file import read_toml
 from minilora.system.disk import Json
-from minilora.system.hub import HUB_ID, Repo, locate
+from minilora.system.hub import HUB_ID, commit_of, download, locate
 from minilora.system.terminal import chose
 
 SAMPLE_SETTINGS = {"epochs": 1, "batch_size": 8, "warmup": 0.1}
@@ -77,12 +76,10 @@ def locate_adapter(name: str) -> Path:
     path = Path(name).expanduser()
     if not HUB_ID.fullmatch(name) or path.parent.exists():
         return path.resolve()
-    repo = Repo(name)
-    folder = repo.need("adapter_config.json").parent
-    if not repo.find("adapter_model.safetensors"):
-        repo.need("adapter_model.bin")
-    for file in BESIDE_AN_ADAPTER:
-        repo.find(file)
+    patterns = ["adapter_model.safetensors", *BESIDE_AN_ADAPTER]
+    folder = download(name, None, patterns, needed=["adapter_config.json"])
+    if not (folder / patterns[0]).is_file():
+        download(name, commit_of(folder), [], needed=["adapter_model.bin"])
     return folder
 
 
@@ -145,21 +142,13 @@ def from_run(given: Json) -> Json:
     return stored
 
 
-# SHIM: this whole function
-def check_still_there(what: str, value: str | tuple[str, ...] | None, if_moved: str) -> None:
-    for path in as_list(value or ()):
-        if os.path.isabs(path) and not os.path.exists(path):
-            raise InputError(f"The run's {what}, {path}, is gone. If it has moved, {if_moved}.")
-
-
 def absolute(path: str) -> str:
     return path if path.startswith("hf://") else str(Path(path).expanduser().resolve())
 
 
-def with_absolute_paths(config: Any) -> Any:  # SHIM: the types are (config: Config) -> Config
+def with_absolute_paths(config: Config) -> Config:
     """The same settings, in a form that means the same from any folder."""
-    if isinstance(config, dict):  # SHIM
-        return vars(with_absolute_paths(Config(**config)))  # SHIM
+
     template = config.chat_template
     return replace(
         config,

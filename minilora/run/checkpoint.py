@@ -4,6 +4,34 @@ The progress is one dict, and with the train state in it, that dict is the check
 and dropout follow from the seed and the step, so no generator state is stored.
 """
 
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from minilora.core.adapt import changing_weights
+from minilora.data.examples import Examples
+from minilora.errors import InputError, reading
+from minilora.files import names
+from minilora.files.folder import Folder, finish_last_save
+from minilora.files.record import FORMAT_VERSION, check_version
+from minilora.files.unlisted import is_run
+from minilora.models.decoder import Decoder
+from minilora.options.config import OPTIONS, STORED_ONLY, Config, check_all, flag
+from minilora.options.toml_file import migrated, read_toml
+from minilora.run.log import curve
+from minilora.system.disk import Json, read_json
+from minilora.system.memory import peak_memory
+from minilora.system.terminal import note
+from minilora.training.loop import TrainState
+from minilora.training.optimizer import page_again
+
 # fmt: off
 MAY_CHANGE = {
     # These change at most the rounding and the dropout masks.
@@ -34,6 +62,7 @@ CORRECTED = (
     "This run is from an older minilora, and its rows now give other tokens, so today's are used. "
     "CHANGELOG.md lists what was corrected. An edit to its files would show in the same way."
 )
+
 
 def new_progress() -> Json:
     return {
@@ -88,8 +117,6 @@ def restore_state(state: TrainState, progress: Json) -> None:
     state.step = progress["history"][-1]["step"] if progress["history"] else 0
 
 
-
-
 def restore_weights(model: Decoder, saved: dict[str, Tensor]) -> None:
     weights = changing_weights(model)
     saved_shapes = {name: tensor.shape for name, tensor in saved.items()}
@@ -111,7 +138,11 @@ def read_progress(folder: Path, only_looking: bool = False) -> Json:
         check_version(record.get("format_version"), path)
         with reading(path, "Restore or delete it."):
             progress |= record["origin"]
-            progress["best"] = {"step": int(record["step"]), "loss": record["loss"], "score": record.get("score")}
+            progress["best"] = {
+                "step": int(record["step"]),
+                "loss": record["loss"],
+                "score": record.get("score"),
+            }
     path = folder / names.CHECKPOINT
     if path.is_file():
         remedy = (

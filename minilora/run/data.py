@@ -22,16 +22,16 @@ from minilora.data.rows import Row, naming
 from minilora.data.shapes import read_row, unused_columns, without_answer
 from minilora.data.templates import RowTemplate
 from minilora.errors import InputError
-from minilora.formats.run_folder.listing import results_among
-from minilora.models.sampling import check_prompt
+from minilora.files.folder import results_among
+from minilora.models.generate import check_prompt
 from minilora.options.config import Config
 from minilora.run.format import row_templates
 from minilora.system.disk import Json
-from minilora.system.messages import chose, note
+from minilora.system.terminal import chose, note
 from minilora.training.objective import Objective
 
 if TYPE_CHECKING:
-    from minilora.loading.description import Description
+    from minilora.run.describe import Description
 
 
 class TrainingFiles(NamedTuple):

@@ -1,6 +1,31 @@
 """All that is known of a model before its weights are read, so that a mistake costs no download."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
 from minilora import fast
+from minilora.chat.conversation import Shared
+from minilora.chat.format import Format
+from minilora.chat.tokenizer import Tokenizer
+from minilora.core.device import DTYPE_NAMES, DTYPES, Device, choose_dtype, has_int8
+from minilora.data.dialects import Shape
+from minilora.errors import InputError, reading
+from minilora.files.adapter import load_adapter
+from minilora.files.record import plugin_name, read_record
+from minilora.models.decoder import Decoder
+from minilora.models.falcon import rename_old_falcon_keys
+from minilora.models.load import FAMILIES, resize, skeleton, stop_ids
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.checkpoint import new_progress
+from minilora.run.format import choose_format, choose_tokenizer
+from minilora.system.disk import Json, optional_json, read_json
+from minilora.system.hub import commit_of, download_model
+from minilora.system.terminal import chose
 
 
 @dataclass(frozen=True)
@@ -77,10 +102,14 @@ def describe(
     tokenizer, new_ids, brings_tokenizer = choose_tokenizer(config, folder, record, stored.vocab)
     stops = stop_ids(architecture, optional_json(folder / "generation_config.json"))
     stops = [token for token in stops if token < tokenizer.size]
-    form = choose_format(config, record, tokenizer, list(shapes), stops, chatting, progress["date"], training)
+    form = choose_format(
+        config, record, tokenizer, list(shapes), stops, chatting, progress["date"], training
+    )
     if progress["shared"]:  # The adapter that brought them may have been trained further since.
         form.shared = replace(Shared(**progress["shared"]), thinking=form.shared.thinking)
-    return Description(config, plugins, folder, architecture, stored, record, form, new_ids, brings_tokenizer)
+    return Description(
+        config, plugins, folder, architecture, stored, record, form, new_ids, brings_tokenizer
+    )
 
 
 def choose_quant(config: Config, architecture: Json) -> Any:
@@ -125,7 +154,11 @@ def build_model(description: Description, training: bool = False) -> Decoder:
 
 
 def set_compute(
-    model: Decoder, config: Config, device: Device, longest: int, forced: tuple[str, str] | None = None
+    model: Decoder,
+    config: Config,
+    device: Device,
+    longest: int,
+    forced: tuple[str, str] | None = None,
 ) -> None:
     """Fix the compute dtype, and the attention kernel for rows of up to `longest` tokens.
 
@@ -140,11 +173,15 @@ def set_compute(
     else:
         chose("frozen", f"{config.quant} linears", "set by --quant, the adapter or the model")
     if config.quant == "w8a8":
-        is_int8 = device.capability >= (8, 0) or (device.kind == "cpu" and has_int8(torch.device("cpu")))
+        is_int8 = device.capability >= (8, 0) or (
+            device.kind == "cpu" and has_int8(torch.device("cpu"))
+        )
         reason = "int8 products need a CPU with AVX-512 VNNI, or a GPU of capability 8.0"
         chose("products", "int8" if is_int8 else "dequantised", reason)
     has_tf32 = device.capability >= (8, 0)
     if config.tf32 or (has_tf32 and model.dtype == torch.float32):
         reason = "--tf32 speeds up fp32 products, with 11 significant bits, from capability 8.0 on"
         chose("tf32", "on" if config.tf32 and has_tf32 else "off", reason)
-    chose("attention", *fast.set_attention(model, device, model.needs_mask(longest), config.attention))
+    chose(
+        "attention", *fast.set_attention(model, device, model.needs_mask(longest), config.attention)
+    )

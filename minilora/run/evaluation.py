@@ -1,13 +1,40 @@
 """Losses and scores over a set of examples. They do not depend on how the set is batched."""
 
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from minilora.core.batch import Group, make_batch
+from minilora.core.loss import map_logits, plain_losses
+from minilora.data.examples import Examples, Question, question_of
+from minilora.errors import InputError
+from minilora.models.decoder import Decoder, evaluating
+from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling
+from minilora.run.describe import Description
+from minilora.run.loaded import Completion, Loaded
+from minilora.run.log import QUIET_SECONDS
+from minilora.run.metrics import Answer, Metric, choose_metrics, last_number
+from minilora.system.disk import Json
+from minilora.system.terminal import chose, note
+from minilora.training.distributed import ALONE, World
+from minilora.training.objective import Objective, pass_sums
+
 T = TypeVar("T")
 GROUPS_AT_ONCE = 256  # These are sorted into passes together, so that many share their prefixes.
 LONGEST_COUNTED = 2**18  # characters of a reference
 
+
 def progress_bar(items: Iterable[T], text: str, total: int, world: World = ALONE) -> Iterable[T]:
     """It appears only if the wait is long, and with no terminal it is seldom redrawn."""
     interval = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
-    return tqdm(items, text, total, leave=False, mininterval=interval, delay=3, disable=not world.first)
+    return tqdm(
+        items, text, total, leave=False, mininterval=interval, delay=3, disable=not world.first
+    )
 
 
 def some_at_a_time(examples: Sequence[Group], world: World = ALONE) -> Iterator[list[Group]]:
@@ -18,7 +45,11 @@ def some_at_a_time(examples: Sequence[Group], world: World = ALONE) -> Iterator[
 
 @torch.no_grad()
 def evaluate_means(
-    model: Decoder, objective: Objective, examples: Sequence[Group], micro_tokens: int, world: World = ALONE
+    model: Decoder,
+    objective: Objective,
+    examples: Sequence[Group],
+    micro_tokens: int,
+    world: World = ALONE,
 ) -> dict[str, float]:
     """The mean "loss", and any further figures of the objective."""
     sums: dict[str, Any] = defaultdict(float)
@@ -75,7 +106,10 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
             "--eval-fraction above 0, or drop the metric."
         )
     # The first of a group stands for it. For DPO, that is the chosen answer.
-    questions = [question_of(first, description.form, description.max_length) for first, *_ in examples.groups]
+    questions = [
+        question_of(first, description.form, description.max_length)
+        for first, *_ in examples.groups
+    ]
     for question in questions:
         if not question.prompt_ids:
             raise InputError(
@@ -91,10 +125,14 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
                 f"them as wrong. The first is in {without[0]}."
             )
 
-    longest = max(len(description.tokenizer.encode(one.reference[:LONGEST_COUNTED])) for one in questions)
+    longest = max(
+        len(description.tokenizer.encode(one.reference[:LONGEST_COUNTED])) for one in questions
+    )
     # An untuned model seldom stops by itself, so this limit decides how long scoring takes.
     ample = min(2 * longest + 8, max(description.max_length, DEFAULT_NEW_TOKENS))
-    only_exact = list(metrics) == ["exact"] and not (config.predictions or description.form.may_reason)
+    only_exact = list(metrics) == ["exact"] and not (
+        config.predictions or description.form.may_reason
+    )
     if config.max_new_tokens:
         limit, reason = config.max_new_tokens, "as set"
     elif only_exact or longest >= DEFAULT_NEW_TOKENS:
@@ -103,7 +141,9 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
         limit, reason = DEFAULT_NEW_TOKENS, "the default of --max-new-tokens"
     chose("metric", f"{' '.join(metrics)}, on greedy answers of up to {limit} tokens", reason)
     if longest > limit:
-        note("Warning: some references are longer than that, so their answers will be cut. Raise --max-new-tokens.")
+        note(
+            "Warning: some references are longer than that, so their answers will be cut. Raise --max-new-tokens."
+        )
     return Scoring(questions, metrics, limit)
 
 
@@ -120,15 +160,24 @@ def answer_questions(
     mine = sorted(references, key=lambda prompt: (len(prompt), prompt))
     if not world.sharded:  # Sharded processes fetch each layer together, so each answers all.
         mine = mine[world.rank :: world.size]
-    own = loaded.complete(list(map(list, mine)), Sampling(scoring.max_new_tokens, batch_size=at_once))
+    own = loaded.complete(
+        list(map(list, mine)), Sampling(scoring.max_new_tokens, batch_size=at_once)
+    )
     found = {}
-    for of_one_rank in world.gather(list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))):
+    for of_one_rank in world.gather(
+        list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))
+    ):
         found.update(of_one_rank)
-    answers = [Answer(prompt, found[prompt].final, reference, references[prompt]) for prompt, reference in asked]
+    answers = [
+        Answer(prompt, found[prompt].final, reference, references[prompt])
+        for prompt, reference in asked
+    ]
     return answers, [found[prompt] for prompt, _ in asked]
 
 
-def add_scores(figures: Json, metrics: dict[str, Metric], answers: list[Answer], world: World = ALONE) -> None:
+def add_scores(
+    figures: Json, metrics: dict[str, Metric], answers: list[Answer], world: World = ALONE
+) -> None:
     for name, metric in metrics.items():
         if name in figures:
             raise InputError(f"The objective and a metric both log {name!r}. Rename one.")

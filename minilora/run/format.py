@@ -20,11 +20,11 @@ from minilora.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.data.dialects import Shape
 from minilora.data.templates import Templates, parse_templates, unescape
 from minilora.errors import InputError, did_you_mean
-from minilora.formats.run_folder import names
+from minilora.files import names
 from minilora.options.config import Config
 from minilora.system.disk import Json, optional_json, read_text
 from minilora.system.hub import SMALL_FILES, download
-from minilora.system.messages import chose, note
+from minilora.system.terminal import chose, note
 
 
 def choose_tokenizer(

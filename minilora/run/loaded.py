@@ -1,6 +1,38 @@
 """A model with its weights. It is what minilora.load() returns, and what an objective is given."""
 
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from minilora.chat.built_in import export_template
+from minilora.chat.tokenizer import Tokenizer
+from minilora.core.adapt import lora_layers
+from minilora.core.batch import Example
+from minilora.core.cache import Cache
+from minilora.core.device import Device
+from minilora.errors import InputError
+from minilora.fast.decode import cache_for, generating
+from minilora.files import names
+from minilora.files.adapter import MERGE_IT, joins_start, needs_merging, write_adapter
+from minilora.files.folder import replacing_result
+from minilora.files.merged import write_model
+from minilora.files.record import write_record
+from minilora.models.decoder import Decoder
+from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling, new_tokens
+from minilora.models.stream import BaseWeights, stream_weights
+from minilora.options.config import TEMPLATES, Config, check_all
+from minilora.run.data import encode_rows, prompt_ids
+from minilora.run.describe import Description, build_model, set_compute
+from minilora.run.processes import choose_device
+from minilora.system.disk import Json, write_text
 from minilora.system.hub import download_weights
+from minilora.system.terminal import note, uninterrupted
 
 GENERATE_OPTIONS = ("temperature", "top_p", "max_new_tokens", "batch_size")
 # An adapter's record always has the first of these settings, and the others if they are in use.
@@ -49,7 +81,9 @@ class Loaded:
                 batch = prompts[start : start + sampling.batch_size]
                 cache: Any = cache_for(self.model, batch) if of_all is Cache else of_all
                 answers: list[list[int]] = [[] for _ in batch]
-                for row, token in new_tokens(self.model, batch, sampling, form.stops, self.tokenizer.size, cache):
+                for row, token in new_tokens(
+                    self.model, batch, sampling, form.stops, self.tokenizer.size, cache
+                ):
                     answers[row].append(token)
                 for ids in answers:
                     ended = ids[-1] in form.stops
@@ -91,7 +125,9 @@ class Loaded:
             "plugins": config.plugins or description.record.get("plugins", {}),
             "start_subtracted": joins_start(lora_layers(self.model).values()),
         }
-        write_record(folder, {n: v for n, v in settings.items() if v or n in ALWAYS_RECORDED}, facts)
+        write_record(
+            folder, {n: v for n, v in settings.items() if v or n in ALWAYS_RECORDED}, facts
+        )
         if description.brings_tokenizer:
             tokenizer = self.tokenizer
             tokenizer.save(folder, tokenizer.chat_template, tokenizer.original_template)
@@ -111,14 +147,18 @@ class Loaded:
         config = description.config
         weights = BaseWeights(download_weights(str(config.model), description.commit), self.model)
         was_tied = self.model.tied
-        yield from stream_weights(self.model, weights, device.name, str(config.quant), master, description.new_ids)
+        yield from stream_weights(
+            self.model, weights, device.name, str(config.quant), master, description.new_ids
+        )
         if was_tied and not self.model.tied:
             note("config.json ties the head to the embedding, but they differ, so both are kept.")
         self.base_fingerprint = weights.fingerprint(weights.key_of)
         if description.record.get("base_fingerprint") not in (None, self.base_fingerprint):
             problem = f"{config.adapter} was trained on other weights than those of {config.model}"
             if config.base_is_implied:
-                raise InputError(f"{problem}. Give the original as --model, or to go on anyway, this one.")
+                raise InputError(
+                    f"{problem}. Give the original as --model, or to go on anyway, this one."
+                )
             note(f"Warning: {problem}, so it may work less well.")
 
 
@@ -141,10 +181,6 @@ def folders_read(config: Config) -> tuple[str | None, ...]:
     return config.model, config.adapter, config.tokenizer
 
 
-
-
 def sampling_of(config: Config) -> Sampling:
     max_new_tokens = config.max_new_tokens or DEFAULT_NEW_TOKENS
     return Sampling(max_new_tokens, config.temperature, config.top_p, config.batch_size)
-
-

@@ -3,8 +3,30 @@
 The history is the lines of metrics.jsonl: a record of each step, and of each evaluation.
 """
 
+import importlib.util
+import json
+import math
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from tqdm import tqdm
+
+from minilora.errors import InputError
+from minilora.files import names
+from minilora.files.folder import Folder
+from minilora.options.config import Config
+from minilora.system.disk import Json
+from minilora.system.terminal import printable
+from minilora.training.plot import curves_svg
+
 SHARES = ("exact", "number", "reward_accuracy", "token_accuracy")  # They run from 0 to 1.
 QUIET_SECONDS = 10  # between redrawn pictures, and between lines when there is no terminal
+
 
 def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
     return [(record["step"], record[key]) for record in history if record.get(key) is not None]
@@ -13,7 +35,9 @@ def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
 def held_out_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
     """The loss, and then each further figure of the objective and each metric."""
     keys = dict.fromkeys(key for record in history for key in record if record[key] is not None)
-    return {key.removeprefix("eval_"): curve(history, key) for key in keys if key.startswith("eval_")}
+    return {
+        key.removeprefix("eval_"): curve(history, key) for key in keys if key.startswith("eval_")
+    }
 
 
 def held_out_figures(history: list[Json], step: int) -> Json:
@@ -22,12 +46,8 @@ def held_out_figures(history: list[Json], step: int) -> Json:
     return {name: value for name in curves for at, value in curves[name] if at == step}
 
 
-
-
 def ends_in_evaluation(history: list[Json]) -> bool:
     return bool(history) and "eval_loss" in history[-1]
-
-
 
 
 def shown(name: str, value: float | None) -> str:
@@ -41,8 +61,6 @@ def shown(name: str, value: float | None) -> str:
 
 def figures_text(figures: Json) -> str:
     return printable(", ".join(f"{name} {shown(name, value)}" for name, value in figures.items()))
-
-
 
 
 def check_tracker(name: str | None) -> None:
@@ -70,7 +88,9 @@ def open_log(
         step = record["step"]
         history.append(record)
         folder.append(names.METRICS, json.dumps(record) + "\n")
-        track({key: record[key] for key in record if key != "step" and record[key] is not None}, step)
+        track(
+            {key: record[key] for key in record if key != "step" and record[key] is not None}, step
+        )
         if "eval_loss" in record:
             text = f"held-out {figures_text(held_out_figures([record], step))}"
         else:
@@ -79,7 +99,11 @@ def open_log(
             text += ", skipped (overflow)" if "skipped" in record else ""
             bar.set_postfix_str(text, refresh=False)
             bar.update()
-            if "skipped" not in record and step < steps and time.monotonic() < shown_at + QUIET_SECONDS:
+            if (
+                "skipped" not in record
+                and step < steps
+                and time.monotonic() < shown_at + QUIET_SECONDS
+            ):
                 return
             shown_at = time.monotonic()
             text += f", {tqdm.format_interval((steps - step) * record['seconds'])} left"
@@ -100,18 +124,26 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
 
         # Steps after the checkpoint are about to be repeated, so their first records are hidden.
         with folder.adopting(names.EVENTS):
-            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0)
+            board = SummaryWriter(
+                str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0
+            )
         with board:
             yield lambda figures, step: [board.add_scalar(*item, step) for item in figures.items()]
     elif config.report_to == "wandb":
         import wandb
 
-        path = folder.destination  # wandb keeps its files in there, and minilora never touches them.
-        group = f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"  # It joins a run and its resumes.
+        path = (
+            folder.destination
+        )  # wandb keeps its files in there, and minilora never touches them.
+        group = (
+            f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"  # It joins a run and its resumes.
+        )
         try:
             remote = wandb.init(project="minilora", dir=path, group=group, config=asdict(config))
         except wandb.Error as error:
-            raise InputError(f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+            raise InputError(
+                f"wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
         with remote:
             yield remote.log
     else:
@@ -121,5 +153,7 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
 def draw_curves(folder: Folder, history: list[Json]) -> None:
     panels = {"loss": [curve(history, "loss")]}
     for name, points in held_out_curves(history).items():
-        panels.setdefault(name, [[]]).append(points)  # An empty first curve keeps the colours alike.
+        panels.setdefault(name, [[]]).append(
+            points
+        )  # An empty first curve keeps the colours alike.
     folder.write(names.PLOT, curves_svg(panels, ["training", "held-out"][: len(panels["loss"])]))

@@ -1,6 +1,30 @@
 """What a run will need, counted on a model that has no weights yet."""
 
-from minilora.fast.head import BLOCKS
+from copy import deepcopy
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from minilora.core.adapt import layer_number, linear_paths, lora_layers, trainable
+from minilora.core.attention import QUERY_CHUNK, AttentionPattern
+from minilora.core.batch import Example, input_ids, share_prefixes
+from minilora.core.device import has_int8, rounded_up
+from minilora.core.lora import LoRALinear
+from minilora.core.loss import chunk_size
+from minilora.fast.attention import (
+    FEW_KEYS,
+    TiledPattern,
+    cut_tiles,
+    mostly_shared,
+    suits_own_kernel,
+)
+from minilora.fast.head import BLOCKS, is_frozen_linear
+from minilora.models.decoder import Decoder, unwrapped
+from minilora.models.rope import angles
+from minilora.system.memory import GIB, resident
+from minilora.system.terminal import note
+from minilora.training.distributed import World
 
 # The bits of one weight, with its share of the scales.
 BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0, "w8a8": 8.0}
@@ -13,11 +37,18 @@ HOLES_OF_INT8 = 0.15 * GIB  # A whole run with integer products peaked this much
 # that keeps freed memory. These are fits to measured peaks, in units of the largest weight.
 HOLES_PER_LAYER = {"nf4": 2, "fp4": 2, "int8": 1, "w8a8": 1}
 
+
 class Footprint:
     """The bytes that do not depend on how a step is split, and what each pass adds to them."""
 
     def __init__(
-        self, model: Decoder, kind: str, master: torch.dtype, quant: str, optimizer: str, world: World
+        self,
+        model: Decoder,
+        kind: str,
+        master: torch.dtype,
+        quant: str,
+        optimizer: str,
+        world: World,
     ) -> None:
         self.model = model
         self.kind = kind  # of the device
@@ -49,7 +80,9 @@ class Footprint:
         if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
             scratch += 8 * largest  # one linear and its merged weight, in fp32
             self.holes = 12 * largest * layers if quant in BITS else 0
-        if model.dtype != master:  # Forward casts a head that trains. The layers' casts are measured.
+        if (
+            model.dtype != master
+        ):  # Forward casts a head that trains. The layers' casts are measured.
             scratch += compute * sum(param.numel() for param in trainable(model.lm_head).values())
         if world.sharded:  # One layer is gathered and unpacked, and the next is on its way.
             scratch += 3 * frozen * world.size / layers
@@ -125,7 +158,9 @@ def first_trained_layer(model: Decoder) -> int:
 
 def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, float]]:
     """The bytes that each layer keeps outside attention: for each slot, and for each pass."""
-    by_kind: dict[tuple, tuple[float, float]] = {}  # Measuring takes time, and most layers are alike.
+    by_kind: dict[
+        tuple, tuple[float, float]
+    ] = {}  # Measuring takes time, and most layers are alike.
     result = []
     for layer in model.layers:
         modules = [(type(module), getattr(module, "dropout", 0)) for module in layer.modules()]
@@ -136,13 +171,13 @@ def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, flo
                 few, more = (saved_bytes(model, twin, slots, master) for slots in (8, 16))
                 by_kind[kind] = ((more - few) / 8, 2 * few - more)
             except Exception:  # A custom forward may need real values, as .item() does.
-                note("A custom layer cannot run on the meta device, so its activations are only guessed.")
+                note(
+                    "A custom layer cannot run on the meta device, so its activations are only guessed."
+                )
                 usual_width = 5 * model.sizes.hidden + 3 * model.sizes.mlp
                 by_kind[kind] = (usual_width * model.dtype.itemsize, 0)
         result.append(by_kind[kind])
     return result
-
-
 
 
 def saved_bytes(model: Decoder, layer: nn.Module, slots: int, master: torch.dtype) -> int:
@@ -172,8 +207,6 @@ def saved_bytes(model: Decoder, layer: nn.Module, slots: int, master: torch.dtyp
     storages = {tensor.untyped_storage() for tensor in saved}
     storages -= {tensor.untyped_storage() for tensor in chain(state.values(), rope or ())}
     return sum(storage.nbytes() for storage in storages)
-
-
 
 
 def kept_by_attention(
@@ -216,5 +249,3 @@ def kept_by_attention(
     qkv = 4 * (queries + 2 * keys) * sizes.heads * sizes.head_dim
     written_out = 4 * sizes.heads * scores
     return qkv + written_out, masks, written_out
-
-

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -14,10 +13,8 @@ from statistics import fmean
 from typing import Any, NamedTuple, SupportsFloat
 
 from minilora.errors import InputError, did_you_mean
-from minilora.formats.record import plugin_name
-
-# A user's own metric takes the responses and their references.
-Function = Callable[[list[str], list[str]], float]
+from minilora.files.record import plugin_name
+from minilora.options.plugins import Function
 
 # A number, with all that is joined to it: 1,234.5 or 1 1/2, but also 11:30 and 2024-01-05.
 NUMBER = re.compile(
@@ -40,10 +37,6 @@ TAKEN = (
     *("loss", "perplexity", "token_accuracy", "trained_tokens", "reward_accuracy", "reward_margin"),
     *("prompt", "reference", "response", "skipped_rows", "cut_rows"),
 )
-
-
-
-
 
 
 class Answer(NamedTuple):
@@ -92,26 +85,6 @@ def last_number(text: str) -> Fraction | str | None:
 def has_same_number(response: str, reference: str) -> bool:
     wanted = last_number(reference)
     return wanted is not None and last_number(response) == wanted
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def share_right(is_right: Callable[[str, str], bool], answers: list[Answer]) -> float:

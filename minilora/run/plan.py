@@ -1,7 +1,33 @@
 """The fastest way to split a step that fits the memory, and what to do if it does not after all."""
 
+import math
+from bisect import bisect
 from copy import copy
+from functools import cache, partial
+from itertools import chain, product
+from typing import Any
+
+import torch
+
+from minilora.core.batch import Example, Group
+from minilora.core.device import DTYPES, Device
+from minilora.data.examples import Examples
+from minilora.errors import InputError
+from minilora.models.decoder import Decoder
+from minilora.options.config import Config
+from minilora.run.describe import Description
+from minilora.run.evaluation import Scoring
+from minilora.run.memory import Footprint
+from minilora.run.prepare import Datasets, most_to_skip
+from minilora.system.disk import Json
+from minilora.system.memory import GIB, empty_cache, is_out_of_memory
+from minilora.system.terminal import chose, note
 from minilora.training import loop
+from minilora.training.distributed import World
+from minilora.training.loop import TrainState
+from minilora.training.objective import Objective
+from minilora.training.passes import BEST_PASS, largest_useful_pass, slots_in, split_into_passes
+from minilora.training.schedule import Hyperparameters, step_groups
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
 KERNEL_CACHE = 0.12 * GIB  # the code that oneDNN keeps, once passes come in many shapes
@@ -10,6 +36,7 @@ MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth an
 # What a pass costs in itself, counted in slots. On a CPU, passes of 512 are 13% slower than 1,024.
 COST_OF_A_PASS = {"cpu": 150, "cuda": 300, "mps": 300}
 COST_OF_RECOMPUTING = 0.35  # the time that checkpointing every layer adds
+
 
 class Plan:
     """It is made from a model that has no weights yet, and from the run's heaviest steps."""
@@ -37,12 +64,16 @@ class Plan:
     def fits(self) -> bool:
         return self.peak * MARGIN <= self.limit
 
-    def choose(self, micro_tokens: int | str, checkpointing: float | str, length: int | None = None) -> bool:
+    def choose(
+        self, micro_tokens: int | str, checkpointing: float | str, length: int | None = None
+    ) -> bool:
         """Become the fastest plan that fits, or else the smallest. Rows are cut at any `length`."""
         kind = self.footprint.kind
         shares = [[[cut(one, length) for one in group] for group in share] for share in self.shares]
         if isinstance(checkpointing, str):
-            counts: Any = {"auto": range(self.layers + 1), "on": [self.layers], "off": [0]}[checkpointing]
+            counts: Any = {"auto": range(self.layers + 1), "on": [self.layers], "off": [0]}[
+                checkpointing
+            ]
         else:
             counts = [round(checkpointing * self.layers)]
         if isinstance(micro_tokens, int):
@@ -89,7 +120,9 @@ class Plan:
             prompt = max(len(question.prompt_ids[:length]) for question in questions)
             of_a_row = footprint.of_answering(prompt, new_tokens)
             room = self.limit / MARGIN - sum(footprint.fixed.values())
-            self.answers_at_once = int(max(1, min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row)))
+            self.answers_at_once = int(
+                max(1, min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row))
+            )
             self.uses["generation"] = max(0, self.answers_at_once * of_a_row - activations)
         if footprint.kind == "cpu":
             if len({totals[-1] for totals, _ in passes}) > 4:
@@ -103,28 +136,38 @@ class Plan:
                 self.uses["heap"] = holes
 
 
-
-
 def cut(example: Example, length: int | None) -> Example:
     trained = example.trained[:length]
     return Example(example.ids[:length], [*trained[:-1], True])
 
 
 def plan_memory(
-    model: Decoder, description: Description, data: Datasets, hyper: Hyperparameters, scoring: Scoring | None, device: Device, world: World
+    model: Decoder,
+    description: Description,
+    data: Datasets,
+    hyper: Hyperparameters,
+    scoring: Scoring | None,
+    device: Device,
+    world: World,
 ) -> Plan:
     """A plan that has yet to choose."""
     config = description.config
-    footprint = Footprint(model, device.kind, DTYPES[config.master_dtype], str(config.quant), config.optimizer, world)
+    footprint = Footprint(
+        model, device.kind, DTYPES[config.master_dtype], str(config.quant), config.optimizer, world
+    )
     if config.add_tokens or config.tokenizer:
         footprint.train_tokens()
     if description.plugins.objective:  # It may ask for logits.
         footprint.whole_logits = True
-    shares = [share for step in heaviest_steps(data.training, hyper) for share in world.shares(step)]
+    shares = [
+        share for step in heaviest_steps(data.training, hyper) for share in world.shares(step)
+    ]
     lengths = group_lengths(data.held_out)
     if lengths and not config.max_length:  # Then nothing else keeps a held-out row within reach.
         shares.append([data.held_out[lengths.index(max(lengths))]])
-    return Plan(footprint, shares, scoring, config.max_memory * GIB if config.max_memory else device.memory)
+    return Plan(
+        footprint, shares, scoring, config.max_memory * GIB if config.max_memory else device.memory
+    )
 
 
 def group_lengths(examples: Examples) -> list[int]:
@@ -153,7 +196,9 @@ def choose_split(plan: Plan, config: Config, earlier: tuple[int, float] | None) 
     else:
         reason = "the smallest possible"
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
-    mode = {0: "off", plan.layers: "on"}.get(plan.recomputed, f"{plan.recomputed} of {plan.layers} layers")
+    mode = {0: "off", plan.layers: "on"}.get(
+        plan.recomputed, f"{plan.recomputed} of {plan.layers} layers"
+    )
     chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
     if plan.scoring:
         chose("answering", f"{plan.answers_at_once} rows at once", "as many as fit between steps")
@@ -173,13 +218,17 @@ def check_fits(plan: Plan, description: Description, device: Device) -> None:
     if plan.fits:
         return
     config = description.config
-    may_quantise = not (config.unfreeze or config.compile or description.architecture.get("quantization_config"))
+    may_quantise = not (
+        config.unfreeze or config.compile or description.architecture.get("quantization_config")
+    )
     would_help = {
         "--micro-tokens auto": config.micro_tokens != "auto",
         "--checkpointing auto": config.checkpointing == "off",
         "--dtype bf16": plan.footprint.model.dtype == torch.float32 and device.native_bf16,
         "--quant nf4": may_quantise and config.quant not in ("nf4", "fp4"),
-        "--optimizer adamw8bit": config.optimizer == "adamw" and device.kind != "mps" and not description.plugins.optimizer,
+        "--optimizer adamw8bit": config.optimizer == "adamw"
+        and device.kind != "mps"
+        and not description.plugins.optimizer,
         "a lower --max-new-tokens": plan.uses.get("generation"),
         "a lower --max-length": True,
     }
@@ -192,7 +241,11 @@ def check_fits(plan: Plan, description: Description, device: Device) -> None:
 
 
 def step_within_memory(
-    state: TrainState, groups: list[Group], hyper: Hyperparameters, objective: Objective, world: World
+    state: TrainState,
+    groups: list[Group],
+    hyper: Hyperparameters,
+    objective: Objective,
+    world: World,
 ) -> Json:
     """The plan is an estimate. A step that runs out of memory anyway is redone in less."""
     done = state.step

@@ -1,4 +1,65 @@
-"""What a run decides before it reads any weights, so that a refusal costs nothing."""
+"""The parts of a run, in the order in which commands/train.py asks for them.
+
+All before load_base() reads no weights, so that a refusal costs nothing.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from minilora.core.adapt import (
+    changing_weights,
+    check_names,
+    ends_in,
+    layer_number,
+    linear_paths,
+    lora_layers,
+    outer_modules,
+    target_paths,
+    trainable,
+)
+from minilora.core.device import DTYPE_NAMES, DTYPES, Device, is_native
+from minilora.core.lora import LoRALinear
+from minilora.core.quant import QuantLinear
+from minilora.data.dialects import Shape
+from minilora.data.examples import Examples
+from minilora.data.rows import listed
+from minilora.errors import InputError
+from minilora.files.adapter import adapter_fingerprints
+from minilora.files.peft_config import read_adapter_config
+from minilora.files.record import FORMAT_VERSION, plugin_name
+from minilora.models.decoder import Decoder, unwrapped
+from minilora.models.tokens import TrainedTokens, row_rates, train_tokens, untrained_tokens
+from minilora.options.config import Config
+from minilora.options.plugins import Plugins
+from minilora.run.checkpoint import (
+    check_adapter,
+    check_base,
+    check_rows,
+    past_run,
+    restore_weights,
+    resumed_config,
+)
+from minilora.run.data import open_training_files, prompt_to_try, read_split, seed_of_split
+from minilora.run.describe import Description, describe, set_compute
+from minilora.run.format import announce_shared
+from minilora.run.loaded import Loaded
+from minilora.run.plan import Plan, check_fits, choose_split
+from minilora.run.processes import shard
+from minilora.system.disk import Json
+from minilora.system.memory import GIB, empty_cache, memory_in_use, tune_allocator
+from minilora.system.terminal import chose, note
+from minilora.training.distributed import World
+from minilora.training.dpo import DPO
+from minilora.training.objective import Objective
+from minilora.training.optimizer import make_optimizer
+from minilora.training.schedule import Hyperparameters, round_up
 
 RULE_ALPHA = 32  # The rule for the rate is for this alpha.
 
@@ -11,7 +72,11 @@ class Datasets(NamedTuple):
 
 
 def read_data(
-    config: Config, plugins: Plugins, progress: Json, training: bool = True, keeps_text: bool = False
+    config: Config,
+    plugins: Plugins,
+    progress: Json,
+    training: bool = True,
+    keeps_text: bool = False,
 ) -> tuple[Description, Datasets]:
     """The examples of a run, which also decide its format. `preview` and `evaluate` call this too."""
     check_objective(config, plugins)
@@ -40,7 +105,9 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
                 "plugins lines out of the TOML file."
             )
     config = replace(config, plugins=given or None)
-    config = resumed_config(config, progress) if progress["settings"] else with_earlier_split(config)
+    config = (
+        resumed_config(config, progress) if progress["settings"] else with_earlier_split(config)
+    )
 
     description, data = read_data(config, plugins, progress)
     counts = data.whole.counts
@@ -60,7 +127,10 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
         epochs=choose_epochs(config, len(data.training)),
     )
 
-    fingerprints = {"training": data.training.fingerprint(), "held-out": data.held_out.fingerprint()}
+    fingerprints = {
+        "training": data.training.fingerprint(),
+        "held-out": data.held_out.fingerprint(),
+    }
     check_rows(progress, fingerprints, data.held_out)
     progress["data"] = fingerprints
     if config.adapter:
@@ -70,11 +140,12 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
         progress["adapter"] = progress["adapter"] or fingerprints
     progress["settings"] = asdict(config) | {"format_version": FORMAT_VERSION}
 
-    progress["held_out"] = {"count": len(data.held_out), "fingerprint": data.held_out.row_fingerprint()}
+    progress["held_out"] = {
+        "count": len(data.held_out),
+        "fingerprint": data.held_out.row_fingerprint(),
+    }
     progress["date"] = description.form.today.date().isoformat()
     return replace(description, config=config), data
-
-
 
 
 def most_to_skip(rows: int) -> int:
@@ -108,7 +179,11 @@ def check_objective(config: Config, plugins: Plugins) -> None:
             "as --data, and no --text-template: if an adapter brings one, give it an empty text."
         )
     else:
-        chose("objective", f"dpo, beta {config.beta:g}", "its reference is the model as the run starts")
+        chose(
+            "objective",
+            f"dpo, beta {config.beta:g}",
+            "its reference is the model as the run starts",
+        )
 
 
 def with_metric(config: Config, plugins: Plugins, shapes: list[Shape]) -> Config:
@@ -140,7 +215,9 @@ def choose_rate(config: Config, width: int) -> float:
         reason += "; a tenth of that, as whole weights need less"
     elif config.alpha > RULE_ALPHA:
         lr *= RULE_ALPHA / config.alpha
-        reason += f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a higher rate"
+        reason += (
+            f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a higher rate"
+        )
     if config.optimizer.startswith("lion"):
         lr /= 5
         reason += "; a fifth of that, as Lion's steps are larger than Adam's"
@@ -158,8 +235,6 @@ def choose_epochs(config: Config, groups: int) -> float | None:
         epochs, reason = 1, "DPO soon overfits its pairs"
     chose("epochs", epochs, reason)
     return epochs
-
-
 
 
 def hyperparameters(config: Config, groups: int) -> Hyperparameters:
@@ -182,13 +257,23 @@ def hyperparameters(config: Config, groups: int) -> Hyperparameters:
     )
 
 
-def set_dtypes(model: Decoder, config: Config, device: Device, longest: int, progress: Json) -> None:
+def set_dtypes(
+    model: Decoder, config: Config, device: Device, longest: int, progress: Json
+) -> None:
     earlier = progress["dtype"]
     forced = (earlier, "as before the resume") if earlier and is_native(device, earlier) else None
     set_compute(model, config, device, longest, forced)
     progress["dtype"] = DTYPE_NAMES[model.dtype]
-    chose("masters", config.master_dtype, "so that small updates count" if config.master_dtype == "fp32" else "as set")
-    chose("grad scaler", "on" if model.dtype == torch.float16 else "off", "only fp16 gradients would underflow")
+    chose(
+        "masters",
+        config.master_dtype,
+        "so that small updates count" if config.master_dtype == "fp32" else "as set",
+    )
+    chose(
+        "grad scaler",
+        "on" if model.dtype == torch.float16 else "off",
+        "only fp16 gradients would underflow",
+    )
 
 
 def check_same_linears(model: Decoder, config: Config) -> None:
@@ -197,8 +282,13 @@ def check_same_linears(model: Decoder, config: Config) -> None:
 
     adapted = list(lora_layers(model))
     own = read_adapter_config(folder).get("target_modules", Config.targets)
-    same_targets = config.targets in (tuple(own), (own,)) or target_paths(model, config.targets, config.layers) == adapted
-    if not same_targets or (config.layers and set(config.layers) != set(map(layer_number, adapted))):
+    same_targets = (
+        config.targets in (tuple(own), (own,))
+        or target_paths(model, config.targets, config.layers) == adapted
+    )
+    if not same_targets or (
+        config.layers and set(config.layers) != set(map(layer_number, adapted))
+    ):
         raise InputError(
             f"--targets or --layers differs from the adapter's own, which has {own}. Drop them."
         )
@@ -232,18 +322,193 @@ def check_combination(model: Decoder, description: Description, device: Device) 
     quantised = config.quant != "none"
     linears = [unwrapped(model.get_submodule(path)).weight for path in linear_paths(model)]
     is_wrong = {
-        "--targets none leaves nothing to train. Add --unfreeze, as in `all`.": not (trainable(model) or description.new_ids),
-        "--targets none leaves no place for the custom layer. Drop it.": plugins.layer and not layers,
+        "--targets none leaves nothing to train. Add --unfreeze, as in `all`.": not (
+            trainable(model) or description.new_ids
+        ),
+        "--targets none leaves no place for the custom layer. Drop it.": plugins.layer
+        and not layers,
         # A linear that an adapter brings stays dense.
-        "A linear is quantised, so it cannot be unfrozen. Use --quant none.": quantised and any(w.requires_grad and w.is_meta for w in linears),
-        "--optimizer is set, but a function makes the optimiser. Drop one.": config.optimizer != "adamw" and plugins.optimizer,
-        "This --optimizer needs a CPU or CUDA. Use adamw.": config.optimizer != "adamw" and device.kind == "mps",
-        "--compile goes with neither --quant nor --shard. Drop one of them.": config.compile and (config.shard or quantised),
-        "--shard spreads a frozen base under LoRA. Drop it, or --targets none.": config.shard and not layers,
+        "A linear is quantised, so it cannot be unfrozen. Use --quant none.": quantised
+        and any(w.requires_grad and w.is_meta for w in linears),
+        "--optimizer is set, but a function makes the optimiser. Drop one.": config.optimizer
+        != "adamw"
+        and plugins.optimizer,
+        "This --optimizer needs a CPU or CUDA. Use adamw.": config.optimizer != "adamw"
+        and device.kind == "mps",
+        "--compile goes with neither --quant nor --shard. Drop one of them.": config.compile
+        and (config.shard or quantised),
+        "--shard spreads a frozen base under LoRA. Drop it, or --targets none.": config.shard
+        and not layers,
     }
     for message in filter(is_wrong.get, is_wrong):
         raise InputError(message)
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
     if plugins.layer and any(type(layer) is LoRALinear for layer in layers):
-        note(f"{plugins.layer.__name__} cannot be built without weights, so it is planned as plain LoRA.")
+        note(
+            f"{plugins.layer.__name__} cannot be built without weights, so it is planned as plain LoRA."
+        )
+
+
+LIKE_A_CONTROL_TOKEN = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<mask>|<2mass>|\[@BOS@\]")
+
+
+def load_base(
+    model: Decoder, description: Description, device: Device, world: World, progress: Json
+) -> Loaded:
+    config = description.config
+    loaded = Loaded(model, description)
+    tune_allocator(keep_freed=False)
+    torch.manual_seed(config.seed)  # Each A is drawn as its base's weight arrives.
+    for layer in loaded.read_weights(device, DTYPES[config.master_dtype]):
+        if world.sharded:
+            shard(layer, device)
+    base = {
+        "commit": description.commit,
+        "fingerprint": loaded.base_fingerprint,
+        "config": description.architecture,
+    }
+    check_base(progress, base)
+    progress["base"] = base
+    return loaded
+
+
+def add_token_rows(
+    model: Decoder, description: Description, examples: Examples, progress: Json
+) -> list[int]:
+    """Train the rows of new tokens, and of any that the base never learnt. It returns their ids."""
+    config = description.config
+    tokenizer = description.tokenizer
+    # Tokens that an adapter brings are not new: it has their rows already.
+    new = description.new_ids if config.tokenizer or config.add_tokens else range(0)
+    if not ("weights" in progress or config.dry_run):
+        said = examples.trained_ids().difference(new)
+        added = [token["id"] for token in tokenizer.added.values()]
+        progress["untrained"] = untrained_tokens(model, [token for token in added if token in said])
+    if progress["untrained"]:
+        chose(
+            "token rows",
+            tokenizer.decode(progress["untrained"]),
+            "trained too: the base never learnt them",
+        )
+    if new:
+        chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
+        used = examples.used_ids()
+        absent = [tokenizer.decode([token]) for token in new if token not in used]
+        if absent:
+            note(f"The new tokens {listed(absent)} are in no training example, so are not learnt.")
+        spelt = {tokenizer.decode([token]) for token in new} - tokenizer.special.keys()
+        for text in sorted(filter(LIKE_A_CONTROL_TOKEN.fullmatch, spelt)):
+            note(
+                f"llama.cpp and Ollama take {text} for a control token by its spelling, and leave "
+                "it out of every answer. To serve it there, spell it like <cmd>."
+            )
+    ids = [*new, *progress["untrained"]]
+    train_tokens(model, ids, DTYPES[config.master_dtype])
+    return ids
+
+
+def finish_loading(
+    loaded: Loaded, plan: Plan, device: Device, world: World, progress: Json
+) -> Objective:
+    """Get the model ready to step, and start the objective, which this returns."""
+    model = loaded.model
+    description = loaded.description
+    if world.sharded:
+        shard(model, device, is_root=True)
+    empty_cache(device.kind)  # Loading leaves blocks of sizes that no step asks for.
+    count_parameters(model)
+    if description.plugins.layer and world.size > 1:
+        for param in trainable(model).values():  # An SVD need not be the same on every machine.
+            dist.broadcast(param.data, src=0)
+
+    # Two needs for memory show only now that the weights are there.
+    before = memory_in_use(device.kind)
+    objective = start_objective(loaded, progress)
+    of_objective = max(world.gather(memory_in_use(device.kind) - before))
+    if of_objective > 0.02 * GIB:  # It has loaded something, such as a teacher.
+        plan.footprint.fixed["objective"] = of_objective
+    if progress["untrained"]:
+        plan.footprint.train_tokens()
+    if progress["untrained"] or "objective" in plan.footprint.fixed:
+        note(
+            "The loaded run needs more memory than could be seen beforehand, so it is planned again."
+        )
+        choose_split(plan, description.config, progress["split"])
+        check_fits(plan, description, device)
+    model.checkpointing = plan.recomputed / plan.layers
+    if description.config.compile:
+        compile_layers(model)
+    return objective
+
+
+def count_parameters(model: Decoder) -> tuple[int, int]:
+    """How many train, and how many there are. A quantised layer counts as its whole matrix."""
+    total = sum(param.numel() for param in model.parameters())
+    for module in model.modules():
+        if isinstance(module, QuantLinear):
+            total += module.in_features * module.out_features - module.packed.numel()
+    trained = sum(param.numel() for param in trainable(model).values())
+    chose("parameters", f"{trained:,} trainable of {total:,}", f"{trained / total:.2%}")
+    return trained, total
+
+
+def start_objective(loaded: Loaded, progress: Json) -> Objective:
+    """It sees the model before any checkpoint is loaded, so it sees the same on a resume."""
+    config = loaded.description.config
+    objective = loaded.description.plugins.objective
+    if config.objective == "dpo":
+        objective = DPO(config.beta)
+    if not objective:
+        return Objective()
+    if progress["start_weights"]:
+        restore_weights(loaded.model, progress["start_weights"])
+    elif config.adapter:  # Its folder may be trained further meanwhile, so the checkpoint keeps it.
+        for name, tensor in changing_weights(loaded.model).items():
+            progress["start_weights"][name] = tensor.detach().to("cpu", copy=True)
+    objective.start(loaded)
+    return objective
+
+
+def choose_optimizer(loaded: Loaded, has_token_rows: bool) -> torch.optim.Optimizer:
+    config = loaded.description.config
+    make = loaded.description.plugins.optimizer
+    params = trainable(loaded.model)
+    lr = float(config.lr)
+    if not make:
+        rates = row_rates(loaded.model, lr) if has_token_rows and not config.old_tokens else {}
+        for rate in rates.values():
+            chose("token rate", f"{rate:.2g}", "their rows start from nothing, and must catch up")
+        return make_optimizer(params.values(), lr, config.optimizer, config.weight_decay, rates)
+
+    optimizer = make(dict(params), lr)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(
+            f"{plugin_name(make)} returned a {type(optimizer).__name__}. It must return a "
+            "torch.optim.Optimizer."
+        )
+    stepped = {param for group in optimizer.param_groups for param in group["params"]}
+    if stepped.difference(params.values()):
+        raise InputError(
+            f"{plugin_name(make)} optimises tensors that it was not given, and no checkpoint would "
+            "hold those. Make them parameters of a custom layer."
+        )
+    if len(stepped) < len(params):
+        note(
+            f"Warning: {plugin_name(make)} leaves out {len(params) - len(stepped):,} tensors. They stay as they are."
+        )
+    return optimizer
+
+
+def compile_layers(model: Decoder) -> None:
+    """All but attention, which depends on the rows. The rest sees only a number of tokens."""
+    try:
+        torch.compile(torch.sin)(torch.zeros(2, device=model.device))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"--compile does not work here ({cause}). Drop it.") from None
+    for layer in model.layers:
+        for module in layer.children():
+            is_attention = hasattr(module, "head_dim")
+            if not is_attention:
+                module.compile(dynamic=True)

@@ -1,5 +1,24 @@
 """The device of each process, and under torchrun, starting the processes and sharding the base."""
 
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from minilora.core.adapt import changing_weights
+from minilora.core.device import OTHER_BUILD, Device, best_kind, card, find_device
+from minilora.errors import InputError, RunFailed, did_you_mean
+from minilora.system.memory import GIB, host_memory, local_processes
+from minilora.system.terminal import chose, note
+from minilora.training.distributed import World
+
 # The cards that --dry-run can plan for, with their compute capability and their usable GiB.
 CARDS = {
     "gtx1080": ((6, 1), 7.9),
@@ -17,6 +36,7 @@ CARDS = {
     "rtx5090": ((12, 0), 31.3),
 }
 
+
 def choose_device(requested: str, planning: bool = False) -> Device:
     name = requested.lower()
     reason = "set by --device"
@@ -31,7 +51,9 @@ def choose_device(requested: str, planning: bool = False) -> Device:
         reason = "torch sees no GPU" if name == "cpu" else "torch sees a GPU"
         hidden_on_purpose = "CUDA_VISIBLE_DEVICES" in os.environ and torch.version.cuda
         if name == "cpu" and shutil.which("nvidia-smi") and not hidden_on_purpose:
-            note(f"Warning: nvidia-smi is here, but torch {torch.__version__} sees no GPU. {OTHER_BUILD}")
+            note(
+                f"Warning: nvidia-smi is here, but torch {torch.__version__} sees no GPU. {OTHER_BUILD}"
+            )
     if not re.fullmatch(r"cpu|mps|cuda(:\d{1,9})?", name):
         guess = did_you_mean(name, ["auto", "cpu", "cuda", "mps", *CARDS])
         raise InputError(f"--device {requested} is unknown. {guess}Use cpu, cuda, cuda:N or mps.")
@@ -112,8 +134,6 @@ def shard(module: nn.Module, device: Device, is_root: bool = False) -> None:
     fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
 
 
-
-
 @contextmanager
 def using_tf32(requested: bool) -> Iterator[None]:
     """Only cards that have TF32 heed this switch. It is the whole process's, so we put it back."""
@@ -126,5 +146,3 @@ def using_tf32(requested: bool) -> Iterator[None]:
     finally:
         if switches:
             matmul.allow_tf32 = False
-
-

@@ -1,5 +1,26 @@
 """What a run writes into its folder beside the checkpoint: its settings, and its weights."""
 
+import re
+import tomllib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from minilora.core.adapt import lora_layers
+from minilora.core.device import DTYPES
+from minilora.errors import InputError
+from minilora.files import names
+from minilora.files.adapter import needs_its_class
+from minilora.files.folder import Folder
+from minilora.files.record import FORMAT_VERSION
+from minilora.options.sources import with_absolute_paths
+from minilora.options.toml_file import to_toml
+from minilora.run.checkpoint import ORIGIN, best_evaluation, merit
+from minilora.run.describe import Description
+from minilora.run.loaded import Loaded
+from minilora.run.log import figures_text, held_out_figures
+from minilora.system.disk import Json, read_json, read_text, write_json, write_text
+
 CARD = """---
 pipeline_tag: text-generation
 library_name: {library}
@@ -20,6 +41,7 @@ ON_THE_CARD = (
 )
 # All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.
 MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
+
 
 def begin_results(folder: Folder, description: Description, progress: Json) -> None:
     """A run's first writes. They wait until nothing is left to refuse."""

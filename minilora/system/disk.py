@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import os
-import pickle
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from minilora.errors import InputError, WriteFailed
-from minilora.system.messages import note
+from minilora.errors import InputError, RunFailed, WriteFailed
+from minilora.system.terminal import note
 
 Json = dict[str, Any]
 
@@ -150,17 +149,6 @@ def optional_json(path: Path) -> Json:
     return read_json(path) if path.is_file() else {}
 
 
-@contextmanager
-def reading(path: Path, remedy: str = "Delete it and fetch it again.") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged file fails in many ways, all with the same remedy
-        cause = str(error).partition(". ")[0] or type(error).__name__
-        if isinstance(error, pickle.UnpicklingError):
-            cause = "it holds something other than plain tensors, which is never run"
-        raise InputError(f"{path} is truncated or damaged ({cause}). {remedy}") from None
-
-
 def sync(path: Path) -> None:
     """Push a file or folder to the disk, on the drives that can."""
     try:
@@ -178,6 +166,8 @@ def sync(path: Path) -> None:
 def write_errors(path: Path) -> Iterator[None]:
     try:
         yield
+    except RunFailed:
+        raise
     except Exception as error:  # torch and safetensors wrap a full disk in errors of their own
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise WriteFailed(

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from minilora.errors import InputError, did_you_mean
 from minilora.system.disk import read_json
-from minilora.system.messages import note
+from minilora.system.terminal import note
 
 # fmt: off
 SMALL_FILES = (
@@ -195,37 +195,3 @@ def download_weights(name: str, revision: str | None) -> Path:
 def commit_of(folder: Path) -> str | None:
     """The cache names each folder for its commit. Any other folder has none."""
     return folder.name if folder.parent.name == "snapshots" else None
-
-
-# SHIM: all from here on
-class Repo:
-    def __init__(self, name: str, revision: str | None = None, commit: str | None = None) -> None:
-        self.name, self.revision, self.commit = name, revision, commit
-        self.local = Path(name).is_absolute()
-        self.small: Path | None = None
-
-    @property
-    def folder(self) -> Path:
-        if self.small is None:
-            self.small = download_model(self.name, self.commit or self.revision)
-            self.commit = self.commit if self.local else commit_of(self.small)
-        return self.small
-
-    def find(self, file: str) -> Path | None:
-        if self.local:
-            folder = Path(self.name)
-        elif file in (*SMALL_FILES, "config.json") and not hasattr(self, "is_adapter"):
-            folder = self.folder
-        elif file.startswith(("model", "pytorch_model")):
-            folder = download_weights(self.name, commit_of(self.folder))
-        else:
-            self.is_adapter = True
-            folder = download(self.name, self.revision, [file, "adapter_config.json"])
-        return folder / file if (folder / file).is_file() else None
-
-    def need(self, file: str) -> Path:
-        return self.find(file) or download(self.name, self.commit, [], needed=[file]) / file
-
-    def json(self, file: str) -> dict:
-        path = self.find(file)
-        return read_json(path) if path else {}

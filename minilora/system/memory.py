@@ -15,7 +15,7 @@ import torch
 from minilora.system.terminal import chose
 
 if TYPE_CHECKING:
-    from minilora.system.device import Device
+    from minilora.core.device import Device
 
 GIB = 2**30
 OUTSIDE_THE_ALLOCATOR = 0.3 * GIB  # Kernels are loaded onto a card as they are first used.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import minilora
-from minilora.system.device import Device
+from minilora.core.device import Device
 from scripts import random_model
 
 Json = dict[str, Any]

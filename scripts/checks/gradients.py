@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from minilora.system.precision import choose_products
 from torch import Tensor, nn
 
 import minilora
 from minilora.core.adapt import trainable
 from minilora.core.batch import Example, input_ids, make_batch, share_prefixes
 from minilora.core.cache import Cache
-from minilora.core.kernels import on_device
+from minilora.core.device import on_device
 from minilora.core.loss import plain_losses, token_logits
 from minilora.core.quant import QuantLinear
-from minilora.core.tiled_attention import TiledRows
+from minilora.fast.attention import TiledRows
+from minilora.fast.decode import generating
 from minilora.models.decoder import Decoder
-from minilora.models.sampling import generating
-from minilora.system.precision import choose_products, using_tf32
+from minilora.run.processes import using_tf32
 from scripts.checks.common import Bench, Json, Setting, Skipped, require
 
 VOCAB = 4096

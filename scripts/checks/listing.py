@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from minilora.core.quant import BITS
-from minilora.system.attention_kernel import KERNELS, choose_kernel, obstacle
-from minilora.system.device import Device
-from minilora.system.precision import DTYPES, choose_dtype, is_native
+from minilora.system.attention_kernel import KERNELS, obstacle
+
+from minilora.core.device import DTYPES, Device, choose_dtype, choose_kernel, is_native
+from minilora.run.memory import BITS
 from scripts.checks.common import Bench, Check, Setting, Skipped
 from scripts.checks.gradients import CASES, check_gradients
 from scripts.checks.runs import check_recovery, check_run, check_two_cards

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-
-from minilora.system.device import Device
-from minilora.system.gpu_memory import empty_cache
-from minilora.system.memory import GIB
-from minilora.system.messages import printable
 from minilora.system.torch_build import ask_driver
+
+from minilora.core.device import Device
+from minilora.system.memory import GIB, empty_cache
+from minilora.system.terminal import printable
 from scripts.checks.common import Bench, Check, Failed, Skipped
 from scripts.checks.speed import job_for
 

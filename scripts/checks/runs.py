@@ -12,13 +12,13 @@ from typing import Any
 from unittest import mock
 
 import torch
+from minilora.training.monitor import Monitor
 from torch import Tensor
 
 import minilora
 from minilora.core.batch import Batch
 from minilora.system.memory import GIB
-from minilora.training.monitor import Monitor
-from minilora.training.state import TrainState
+from minilora.training.loop import TrainState
 from scripts.checks.common import (
     Bench,
     Json,

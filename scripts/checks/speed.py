@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from minilora.system.device import Device
-from minilora.system.memory import GIB
 from minilora.training.plan import MARGIN
+
+from minilora.core.device import Device
+from minilora.system.memory import GIB
 from scripts import benchmark
 from scripts.checks.common import Bench, Failed, Json, Setting, Skipped, largest_gap, require
 from scripts.random_model import write_rows

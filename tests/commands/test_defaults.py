@@ -8,10 +8,10 @@ import chats
 import pytest
 import tiny
 import torch
+from minilora.loading import loaded
 
 import minilora
-from minilora.loading import loaded
-from minilora.system.device import card
+from minilora.core.device import card
 
 TINY_RATE = 5e-4 * (2000 / 48) ** 0.781
 UNSET = dict.fromkeys(("lr", "steps", "alpha", "batch_size", "eval_fraction"))

@@ -4,12 +4,12 @@ import json
 import pytest
 import tiny
 import torch
+from minilora.models.sampling import pick
 
 import minilora
 from minilora.commands.generate import text_pieces
 from minilora.core.cache import Cache
-from minilora.core.tiled_attention import TiledRows
-from minilora.models.sampling import pick
+from minilora.fast.attention import TiledRows
 
 PROMPTS = ["yes: the tall oak", "a", "yes: the tall oak by the river bank", "yes: the", "a"]
 

@@ -7,7 +7,7 @@ from minilora.core import attention, tiled_attention, tiles
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import share_prefixes
 from minilora.core.cache import Cache, Prefix
-from minilora.core.tiled_attention import TiledRows
+from minilora.fast.attention import TiledRows
 
 LENGTH = 23
 PATTERNS = [

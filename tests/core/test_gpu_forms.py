@@ -16,8 +16,8 @@ from minilora.core import few_rows, gpu_lora, int8, kernels, quant, round_shapes
 from minilora.core.adapt import trainable
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import Example, make_batch
-from minilora.core.frozen_head import FrozenHeadLoss
 from minilora.core.loss import token_losses
+from minilora.fast.head import FrozenHeadLoss
 
 
 def as_a_gpu(monkeypatch, kind):

@@ -8,7 +8,7 @@ import minilora
 from examples.dora import DoRALinear
 from minilora.core import few_rows, int8
 from minilora.core.quant import FourBitLinear, quantize
-from minilora.models.sampling import generating
+from minilora.fast.decode import generating
 
 
 def error(found, expected):

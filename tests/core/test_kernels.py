@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from minilora.core import kernels
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import share_prefixes
-from minilora.core.tiled_attention import TiledAttention, plan_calls
+from minilora.fast.attention import TiledAttention, plan_calls
 
 
 def assert_twins(fast, plain, *shapes, dtype=torch.float32, tolerance=2e-5):

@@ -5,9 +5,9 @@ from torch import nn
 
 from examples import dora, pissa
 from minilora.core.adapt import add_lora, lora_disabled, lora_layers, trainable
-from minilora.core.linear import Linear
 from minilora.core.lora import LoRALinear
 from minilora.core.quant import quantize
+from minilora.models.layers import Linear
 
 
 def random_layer(dropout=0.0):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minilora.core import frozen_head, loss
-from minilora.core.linear import Linear
+from minilora.models.layers import Linear
 
 
 class Largest(TorchDispatchMode):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 import tiny
+from minilora.formats.peft.serving import merged_beside
 
 import minilora
-from minilora.formats.peft.serving import merged_beside
 
 NOTE = "cannot use this as an adapter"
 TURNS = [{"role": "user", "content": "yes or no"}]

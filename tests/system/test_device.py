@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from minilora.system.precision import choose_precision
 
+from minilora.core.device import DTYPES, Device, card, check_build, choose_kernel, find_device
+from minilora.data.dialects import NAMES
 from minilora.errors import InputError
+from minilora.run.processes import as_the_weakest
 from minilora.system import memory
-from minilora.system.attention_kernel import choose_kernel
-from minilora.system.device import Device, as_the_weakest, card, check_build, find_device
 from minilora.system.memory import GIB, host_memory
-from minilora.system.precision import DTYPES, NAMES, choose_precision
 
 WINDOWS = replace(card((8, 9)), has_flash=False, system="win32")
 # Device: dtype, scaler, and the kernel for that dtype, with a mask, for fp32, and for bf16.

@@ -12,7 +12,7 @@ import tiny
 import torch
 from tiny import assert_same_run, crash
 
-from minilora.formats.run_folder.names import CHECKPOINT
+from minilora.files.names import CHECKPOINT
 from minilora.training import checkpoint, monitor
 
 WEIGHTS = "adapter_model.safetensors"

@@ -2,7 +2,6 @@ import math
 import random
 
 import pytest
-
 from minilora.training.diagnosis import diagnose
 
 

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from examples import dora, dpo, lora_plus
+from minilora.core.device import card
 from minilora.errors import RunFailed
-from minilora.system.device import card
 from minilora.training.distributed import World, join
 from minilora.training.passes import tokens_in
 

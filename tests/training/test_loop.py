@@ -6,6 +6,7 @@ import re
 import pytest
 import tiny
 import torch
+from minilora.training.optim import built_in_optimizer
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minilora.core.adapt import add_lora, trainable
@@ -15,11 +16,9 @@ from minilora.data.examples import Examples
 from minilora.models.tokens import train_tokens
 from minilora.training import feed, loop
 from minilora.training.distributed import World
-from minilora.training.loop import train_steps
+from minilora.training.loop import TrainState, train_steps
 from minilora.training.objective import Objective
-from minilora.training.optim import built_in_optimizer
 from minilora.training.schedule import Hyperparameters
-from minilora.training.state import TrainState
 
 
 def state_for(model, micro_tokens=10**6, scale=None, lr=0.0):

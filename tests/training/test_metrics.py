@@ -4,9 +4,10 @@ from fractions import Fraction
 
 import pytest
 import sacrebleu
+from minilora.training.metrics import Answered
 
 from minilora.errors import InputError
-from minilora.training.metrics import Answered, choose_metrics
+from minilora.run.metrics import choose_metrics
 
 
 def score(name, responses, references, prompts=None):

@@ -6,13 +6,13 @@ import sys
 import pytest
 import tiny
 import torch
+from minilora.system.precision import Precision
+from minilora.training.memory import measure
 from tiny import LLAMA_7B as LLAMA
 
 import minilora
 from examples import dora, lora_plus
-from minilora.system.precision import Precision
 from minilora.training.distributed import World
-from minilora.training.memory import measure
 
 
 @pytest.fixture

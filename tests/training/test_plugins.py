@@ -13,7 +13,7 @@ from torch import nn
 
 import minilora
 from examples import dora, dpo, lora_plus, pissa
-from minilora.core.linear import Linear
+from minilora.models.layers import Linear
 from minilora.models.llama import Llama
 
 WEIGHTS = "adapter_model.safetensors"

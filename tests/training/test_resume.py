@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from tiny import STORED, assert_same_run
 
-from minilora.models.weights import checksum
+from minilora.models.stream import checksum
 
 WEIGHTS = "adapter_model.safetensors"
 USUAL = {"steps": 8, "dropout": 0.2, "eval_fraction": 0.2, "eval_every": 2}

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import tiny
+from minilora.formats import merged
+from minilora.formats.peft import save as adapter
 from tiny import assert_same_run
 
 import minilora
 from minilora.cli import main
 from minilora.commands import train as train_command
-from minilora.formats import merged
-from minilora.formats.peft import save as adapter
 from minilora.training import checkpoint
 
 USUAL = {"steps": 6, "eval_fraction": 0.2, "eval_every": 0}

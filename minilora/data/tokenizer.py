@@ -1,4 +1,0 @@
-# SHIM: the whole file
-# ruff: noqa
-# mypy: ignore-errors
-from minilora.chat.tokenizer import Tokenizer, readable

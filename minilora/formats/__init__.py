@@ -1,1 +1,0 @@
-"""Every file that another program or a later run reads."""

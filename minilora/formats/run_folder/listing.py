@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from minilora.files.folder import results_among

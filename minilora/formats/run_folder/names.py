@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from minilora.files.names import *

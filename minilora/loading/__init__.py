@@ -1,1 +1,0 @@
-"""Describe a model without its weights, then load it."""

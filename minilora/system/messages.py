@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from minilora.system.terminal import chose, note, printable
