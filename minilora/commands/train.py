@@ -116,7 +116,9 @@ def train_in(
         folder.check_names(needed, bool(data.held_out), config.report_to == "tensorboard")
 
     # The plan: how to split a step so that it fits in memory.
-    plan = plan_memory(model, description, data, hyper, scoring, device, world)
+    plan = plan_memory(
+        model, description, data.training, data.held_out, hyper, scoring, device, world
+    )
     choose_split(plan, config, progress["split"])
     # A run that is resumed or repeated keeps its rows, and --max-length cuts long ones.
     if not (plan.fits or given.max_length or given.row_limit):

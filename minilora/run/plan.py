@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from minilora.core.batch import Example, Group
-from minilora.core.device import DTYPES, Device
+from minilora.core.device import DTYPES, Device, choose_dtype
 from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.models.decoder import Decoder
@@ -18,7 +18,6 @@ from minilora.options.config import Config
 from minilora.run.describe import Description
 from minilora.run.evaluation import Scoring
 from minilora.run.memory import Footprint
-from minilora.run.prepare import Datasets, most_to_skip
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, empty_cache, is_out_of_memory
 from minilora.system.terminal import chose, note
@@ -144,7 +143,8 @@ def cut(example: Example, length: int | None) -> Example:
 def plan_memory(
     model: Decoder,
     description: Description,
-    data: Datasets,
+    training: Examples,
+    held_out: Examples,
     hyper: Hyperparameters,
     scoring: Scoring | None,
     device: Device,
@@ -159,12 +159,10 @@ def plan_memory(
         footprint.train_tokens()
     if description.plugins.objective:  # It may ask for logits.
         footprint.whole_logits = True
-    shares = [
-        share for step in heaviest_steps(data.training, hyper) for share in world.shares(step)
-    ]
-    lengths = group_lengths(data.held_out)
+    shares = [share for step in heaviest_steps(training, hyper) for share in world.shares(step)]
+    lengths = group_lengths(held_out)
     if lengths and not config.max_length:  # Then nothing else keeps a held-out row within reach.
-        shares.append([data.held_out[lengths.index(max(lengths))]])
+        shares.append([held_out[lengths.index(max(lengths))]])
     return Plan(
         footprint, shares, scoring, config.max_memory * GIB if config.max_memory else device.memory
     )
@@ -206,6 +204,11 @@ def choose_split(plan: Plan, config: Config, earlier: tuple[int, float] | None) 
     chose("memory", f"about {plan.peak / GIB:.2f} GiB", uses)
 
 
+def most_to_skip(rows: int) -> int:
+    """With more of its rows skipped for their length, a file would teach something else."""
+    return max(1, rows // 20)
+
+
 def length_that_fits(plan: Plan, config: Config, lengths: list[int]) -> int | None:
     """The most tokens that a row may have, if only a few of these rows have more."""
     longest = sorted(lengths, reverse=True)[: 1 + most_to_skip(len(lengths))]
@@ -218,13 +221,17 @@ def check_fits(plan: Plan, description: Description, device: Device) -> None:
     if plan.fits:
         return
     config = description.config
+    model = plan.footprint.model
     may_quantise = not (
         config.unfreeze or config.compile or description.architecture.get("quantization_config")
     )
     would_help = {
         "--micro-tokens auto": config.micro_tokens != "auto",
         "--checkpointing auto": config.checkpointing == "off",
-        "--dtype bf16": plan.footprint.model.dtype == torch.float32 and device.native_bf16,
+        "--dtype auto": choose_dtype(device, "auto", config.master_dtype, model.FITS_FP16)[
+            0
+        ].itemsize
+        < model.dtype.itemsize,
         "--quant nf4": may_quantise and config.quant not in ("nf4", "fp4"),
         "--optimizer adamw8bit": config.optimizer == "adamw"
         and device.kind != "mps"

@@ -50,7 +50,7 @@ from minilora.run.data import open_training_files, prompt_to_try, read_split, se
 from minilora.run.describe import Description, describe, set_compute
 from minilora.run.format import announce_shared
 from minilora.run.loaded import Loaded
-from minilora.run.plan import Plan, check_fits, choose_split
+from minilora.run.plan import Plan, check_fits, choose_split, most_to_skip
 from minilora.run.processes import shard
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, empty_cache, memory_in_use, tune_allocator
@@ -146,11 +146,6 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
     }
     progress["date"] = description.form.today.date().isoformat()
     return replace(description, config=config), data
-
-
-def most_to_skip(rows: int) -> int:
-    """With more of its rows skipped for their length, a file would teach something else."""
-    return max(1, rows // 20)
 
 
 def with_earlier_split(config: Config) -> Config:
