@@ -47,7 +47,9 @@ def test_saving_over_an_adapter_leaves_nothing_of_it_and_a_failed_save_changes_n
 def test_mistakes_in_ones_own_loop_are_refused_and_leave_dropout_on(model):
     loaded = minilora.load(model(), **FP32)
     for settings in ({"rank": 0}, {"alpha": -1}, {"dropout": 1}):
-        with pytest.raises(minilora.InputError, match=f"add_lora: {min(settings)}"):
+        with pytest.raises(
+            minilora.InputError, match=f"{min(settings)} is {min(settings.values())}"
+        ):
             minilora.add_lora(loaded.model, **settings)
     for masks in ([], [[False, False]], [[True, True]], [[False, True, True]]):
         with pytest.raises(minilora.InputError, match="make_batch"):
@@ -63,7 +65,7 @@ def test_train_is_the_command(train, model, data, at_step):
     expected = train(optimizer="lion", **flags)
     flags |= {"data": data, "output": "mine", "optimizer": "lion", "resume": True, **FP32}
     at_step(2, tiny.stop)
-    with pytest.raises(RunFailed, match=r"train\(\) again, with output='mine' and resume=True"):
+    with pytest.raises(RunFailed, match="with resume=True"):
         minilora.train(model(), **flags)
     result = minilora.train(output="mine", resume=True)
     tiny.assert_same_run(expected, result.folder)
@@ -74,9 +76,9 @@ def test_train_is_the_command(train, model, data, at_step):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"learning_rate": 1}, "unknown setting 'learning_rate'"),
+        ({"learning_rate": 1}, "does not take learning_rate"),
         ({"top_p": 0.5}, "does not take top_p"),
-        ({"plugins": {}}, "unknown setting"),
+        ({"plugins": {}}, "does not take plugins"),
         ({"rank": 0}, "train: rank is 0"),
         ({"layer": torch.nn.Linear}, "subclass of minilora.LoRALinear"),
         ({"objective": minilora.Objective}, "Give an instance"),

@@ -135,4 +135,4 @@ def test_evaluate_finds_the_rows_that_a_run_held_out_and_trained_on(cli, tmp_pat
     source = {"model" if weights == "full" else "adapter": weights}
     (result,) = cli("evaluate", json=True, **source).json
     assert result["loss"] == pytest.approx(held_out_loss(cli, tmp_path, **source), rel=ROUNDING)
-    assert "the run trained on 0." in cli("evaluate", data="held.jsonl", **source).out
+    assert "of which 0 are in the run's" in cli("evaluate", data="held.jsonl", **source).out

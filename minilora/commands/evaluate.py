@@ -194,16 +194,17 @@ def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples)
             else "."
         )
     note("The run's own data is read too, to see which of these rows it trained on.")
-    place = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
-    # What is said of the run's rows would read as if of these.
-    with suppress(InputError), redirect_stderr(io.StringIO()):
-        config = resolve(settings_to_read_with(run, place))
-        training = read_data(config, plugins, run, training=not config.adapter)[1].training
-        if training.fingerprint() == run["data"].get("training"):
-            return (
-                f", of which {examples.count_among(training):,} are in the run's training data. Such "
-                "rows say little about new ones. Any starting adapter's data is not counted."
-            )
+    place: Json = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
+    for moved in ({}, {"data": given["data"]}):  # --data may be the run's own file, in a new place.
+        # What is said of the run's rows would read as if of these.
+        with suppress(InputError), redirect_stderr(io.StringIO()):
+            config = resolve(settings_to_read_with(run, place) | moved)
+            training = read_data(config, plugins, run, training=not config.adapter)[1].training
+            if training.fingerprint() == run["data"].get("training"):
+                return (
+                    f", of which {examples.count_among(training):,} are in the run's own training "
+                    "data. Such rows say little about new ones."
+                )
     return ", of which an unknown number were trained on: the run's data has changed or gone."
 
 
@@ -306,7 +307,8 @@ def score(loaded: Loaded, scoring: Scoring, figures: Json, lines: list[Json]) ->
 def worst_rows(places: list[str], lines: list[Json], metric: str | None) -> str:
     """The lowest scores, and among equals the highest losses."""
     ranked = sorted(
-        zip(places, lines, strict=True), key=lambda row: (row[1].get(metric) or 0, -row[1]["loss"])
+        zip(places, lines, strict=True),
+        key=lambda row: (row[1].get(str(metric)) or 0, -row[1]["loss"]),
     )
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
     if metric in ("exact", "number"):

@@ -79,7 +79,13 @@ def sample_answer(loaded: Loaded, data: Datasets) -> str | None:
 
 
 def print_summary(
-    loaded: Loaded, data: Datasets, plan: Plan, progress: Json, world: World, folder: Path
+    loaded: Loaded,
+    data: Datasets,
+    steps: int,
+    plan: Plan,
+    progress: Json,
+    world: World,
+    folder: Path,
 ) -> None:
     """Sharded processes must all take part in what this computes."""
     answer = sample_answer(loaded, data)
@@ -92,8 +98,13 @@ def print_summary(
     peak = peak_memory(model.device.type)
     if peak:
         chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
+    if step < steps:
+        note(f"Stopped at step {step}, as best/ had not improved for --patience steps.")
     if not curve(history, "grad_norm"):
         note(f"Warning: {ALL_OVERFLOWED}")
+    losses = curve(history, "eval_loss") or curve(history, "loss")
+    if losses and losses[-1][1] > losses[0][1]:
+        note("Warning: the loss ended above where it began. Try a lower --lr, or fewer --epochs.")
     best = progress["best"]
     last = best_evaluation(history[-1:], plan.scoring and next(iter(plan.scoring.metrics)))
     best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder

@@ -160,8 +160,8 @@ def train_in(
             run_steps(loaded, state, data, hyper, objective, plan, progress, world, folder, signals)
             if folder:
                 folder.publish()
-            destination = world.from_first(folder and folder.destination)  # All wait for the save.
-            print_summary(loaded, data, plan, progress, world, destination)
+            destination = world.from_first(folder.destination if folder else Path())
+            print_summary(loaded, data, hyper.steps, plan, progress, world, destination)
     return Result(destination, progress["history"])
 
 

@@ -75,6 +75,12 @@ def load_adapter(
         note(f"{folder}: the settings {', '.join(unknown)} are unknown here, and are not used.")
     weights, keys = open_weights(folder)
     tensors = {name.replace(".token_adapter.w", ".w"): weights[key] for name, key in keys.items()}
+    for path in (model.EMBEDDING, "lm_head"):
+        if 0 < len(tensors.get(f"{path}.weight", ())) < (tokenizer_size or 0):
+            raise InputError(
+                f"The adapter in {folder} holds a whole {path}, which has no place for new tokens. "
+                "To add any, merge it, and give the result as --model."
+            )
     try:
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
@@ -152,11 +158,7 @@ def replace_modules(
     table_paths = [path for path in (model.EMBEDDING, "lm_head") if f"{path}.weight" in tensors]
     tables = [tensors[f"{path}.weight"] for path in table_paths]
     vocab = len(tables[0]) if tables else model.vocab
-    if vocab < (tokenizer_size or 0):
-        raise InputError(
-            f"its whole {table_paths[0]} has no place for {tokenizer_size:,} tokens. To add any, "
-            "merge it, and give the result as --model"
-        )
+
     if vocab != model.vocab:
         if tokenizer_size is None:
             raise InputError(f"its vocabulary has {vocab} rows, and the model's {model.vocab}")
@@ -280,7 +282,7 @@ def write_adapter(folder: Path, model: Decoder, base: str, revision: str | None)
     classes = set(map(type, layers))
     if len(classes) != 1:
         raise RunFailed(
-            "An adapter holds one class of layer, and this model has none or several. Call "
+            "An adapter holds one class of layer, and this model has no adapter or several. Call "
             "add_lora first, or merge it."
         )
     (layer_class,) = classes

@@ -9,6 +9,7 @@ import math
 import os
 import zipfile
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -52,11 +53,12 @@ HARMLESS_CONFIG = {
 DECIDED = ("lr", "epochs", "metric", "quant", "ignore_columns", "split_seed", *STORED_ONLY)
 # These parts of the progress say which run it is. The record of best/ holds them too.
 ORIGIN = ("settings", "data", "base", "adapter", "date", "dtype", "held_out", "shared")
-REMEDIES = {
-    "settings": "Drop those flags, and give any plug-ins as the run had them",
-    "data": "The files, the chat template or the tokenizer give other tokens. Restore them",
-    "base": "Give the original as --model",
-    "adapter": "Put back the adapter that it started from, or give that as --adapter",
+# What it means if such a part differs on a resume, and the remedy.
+CHANGES = {
+    "settings": "its settings changed: {}. Drop those flags, and give any plug-ins as it had them",
+    "data": "its {} data changed: the files, the chat template or the tokenizer give other tokens. Restore them",
+    "base": "its base model changed, in {}. Give the original as --model",
+    "adapter": "the adapter that it started from has changed. Put that one back, or give it as --adapter",
 }
 CORRECTED = (
     "This run is from an older minilora, and its rows now give other tokens, so today's are used. "
@@ -129,8 +131,26 @@ def restore_weights(model: Decoder, saved: dict[str, Tensor]) -> None:
         tensor.data.copy_(saved[name])
 
 
+def load_checkpoint(folder: Path, only_looking: bool) -> Json:
+    """When `only_looking`, its tensors stay on the disk, unchecked."""
+    path = folder / names.CHECKPOINT
+    remedy = (
+        "Restore it from a copy, or start again with --overwrite. A new run can go on from any "
+        f"weights that were saved in {folder} or in its best/, with --adapter or --model."
+    )
+    with reading(path, remedy):
+        # torch.save writes a zip file with a checksum for each part, which torch.load ignores.
+        with zipfile.ZipFile(path) as archive:
+            if not only_looking and archive.testzip() is not None:
+                raise ValueError("its content does not match its checksums")
+        saved = torch.load(path, "cpu", weights_only=True, mmap=only_looking)
+        version = saved["format_version"]
+    check_version(version, path)
+    return saved
+
+
 def read_progress(folder: Path, only_looking: bool = False) -> Json:
-    """When `only_looking`, the checkpoint's tensors stay on the disk, unchecked."""
+
     progress = new_progress()
     path = folder / names.BEST_RECORD
     if path.is_file():
@@ -143,21 +163,10 @@ def read_progress(folder: Path, only_looking: bool = False) -> Json:
                 "loss": record["loss"],
                 "score": record.get("score"),
             }
-    path = folder / names.CHECKPOINT
-    if path.is_file():
-        remedy = (
-            "Restore it from a copy, or start again with --overwrite. A new run can go on from any "
-            f"weights that were saved in {folder} or in its best/, with --adapter or --model."
-        )
-        with reading(path, remedy):
-            # torch.save writes a zip file with a checksum for each part, which torch.load ignores.
-            with zipfile.ZipFile(path) as archive:
-                if not only_looking and archive.testzip() is not None:
-                    raise ValueError("its content does not match its checksums")
-            saved = torch.load(path, "cpu", weights_only=True, mmap=only_looking)
-            version = saved["format_version"]
-        check_version(version, path)
-        progress |= saved
+    if (folder / names.CHECKPOINT).is_file():
+        # A damaged checkpoint is no reason to refuse the weights beside it.
+        with suppress(InputError) if only_looking else nullcontext():
+            progress |= load_checkpoint(folder, only_looking)
     settings = progress["settings"]
     if settings:
         progress["settings"] = migrated(settings, settings.get("format_version", 1))
@@ -236,12 +245,12 @@ def progress_to_resume(folder: Folder) -> Json:
 def check_same(part: str, before: Json, now: Json) -> None:
     """What a resumed run has `now` against what it had. An older version stored fewer keys."""
     changed = [key for key in before if now.get(key, before[key]) != before[key]]
+    if changed and part == "settings":
+        changed = [f"{flag(key)} {before[key]!r} -> {now[key]!r}" for key in changed]
     if changed:
-        shown = [f"{flag(key)} {before[key]!r} -> {now[key]!r}" for key in changed]
         raise InputError(
-            f"The run's {part} changed since it started: {', '.join(shown if part == 'settings' else changed)}. "
-            f"{REMEDIES[part]}. Or start a new run from its weights with --adapter, or replace it "
-            "with --overwrite."
+            f"Since this run started, {CHANGES[part].format(', '.join(changed))}. Or start a new "
+            "run from its weights with --adapter, or replace it with --overwrite."
         )
 
 

@@ -100,10 +100,9 @@ class Footprint:
         self.first_trained = 0
         self.whole_logits = True
 
-    def of_pass(self, examples: list[Example]) -> tuple[list[float], float]:
-        """Its bytes with 0, 1, 2, ... layers recomputed, and what its scores leave in a heap."""
+    def kept_in_a_pass(self, examples: list[Example]) -> tuple[list[float], float, float, float]:
+        """The bytes that each layer keeps, and those of an input, the masks and a layer's scores."""
         model = self.model
-        itemsize = model.dtype.itemsize
         ids, paths = share_prefixes(list(map(input_ids, examples)))
         slots = rounded_up(len(ids), self.kind)
         patterns = model.layer_patterns()
@@ -112,24 +111,30 @@ class Footprint:
         by_layer = []
         for (per_slot, per_pass), pattern in zip(self.kept, patterns, strict=True):
             by_layer.append(slots * per_slot + per_pass + attention[pattern][0])
+        return by_layer, model.dtype.itemsize * slots * model.sizes.hidden, sum(masks), max(scores)
+
+    def of_pass(self, examples: list[Example]) -> tuple[list[float], float]:
+        """Its bytes with 0, 1, 2, ... layers recomputed, and what its scores leave in a heap."""
+        model = self.model
+        by_layer, layer_input, masks, scores = self.kept_in_a_pass(examples)
 
         tokens, words = BLOCKS[self.kind]
         if self.whole_logits:
             tokens, words = chunk_size(model.vocab, self.kind), model.vocab
         targets = sum(sum(example.trained) for example in examples)
         # There are two copies of the logits in fp32, and one in the compute dtype.
-        logits = min(targets, tokens) * min(words, model.vocab) * (8 + itemsize)
+        logits = min(targets, tokens) * min(words, model.vocab) * (8 + model.dtype.itemsize)
         # Backward holds one layer's gradients, and those of the scores and of their softmax.
-        in_flight = max(by_layer) + sum(masks) + max(logits, 2 * max(scores))
+        in_flight = max(by_layer) + masks + max(logits, 2 * scores)
 
         first = self.first_trained
         totals = []
         for recomputed in range(len(by_layer) + 1):
-            inputs = max(0, recomputed - first) * itemsize * slots * model.sizes.hidden
+            inputs = max(0, recomputed - first) * layer_input
             rest = sum(by_layer[max(first, recomputed) :])
             # A recomputed layer comes back only once the rest has been freed.
             totals.append(inputs + max(rest, *by_layer[first:]) + in_flight)
-        return totals, max(scores) * len(by_layer)
+        return totals, scores * len(by_layer)
 
     def of_answering(self, prompt: int, new_tokens: int) -> float:
         """What generation takes for each of the prompts that it answers at once."""

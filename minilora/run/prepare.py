@@ -285,7 +285,8 @@ def check_same_linears(model: Decoder, config: Config) -> None:
         config.layers and set(config.layers) != set(map(layer_number, adapted))
     ):
         raise InputError(
-            f"--targets or --layers differs from the adapter's own, which has {own}. Drop them."
+            "--targets or --layers differs from the adapter's own, and training starts from it. "
+            "Drop those flags."
         )
 
 

@@ -8,19 +8,19 @@ import tiny
 HELD = {"eval_fraction": 0.25, "eval_every": 2}
 
 
-def test_the_table_the_verdict_and_the_picture(cli, train, tmp_path):
+def test_the_table_and_the_picture(cli, train, tmp_path):
     slow = train(lr=0.001, output=tmp_path / "a <b>", **HELD)
     fast = train(rank=2, **HELD)
     before = tiny.contents(tmp_path)
     result = cli("compare", slow.name, "--output", "both.svg", fast.name)
-    header, *rows, verdict = [re.split("  +", line) for line in result.out.splitlines()]
-    assert header == ["run", "--rank", "--lr", "loss", "best step", "minutes", "peak GiB"]
+    header, *rows = [re.split("  +", line) for line in result.out.splitlines()]
+    assert header == ["run", "rank", "lr", "steps", "best_step", "eval_loss", "seconds", "peak_gib"]
     for row, run, settings in zip(rows, (slow, fast), (["4", "0.001"], ["2", "0.01"]), strict=True):
         best = min(tiny.losses(run, "eval_loss"))
-        assert row[:5] == [run.name, *settings, f"{best:.4f}", "4 of 4"] and float(row[6]) > 0.1
-    assert verdict[0].startswith(f"{fast.name} is better") and "Warning" not in result.err
+        assert row[:6] == [run.name, *settings, "4", "4", f"{best:.5g}"] and float(row[7]) > 0.1
+    assert "on the same held-out rows" in result.err and "Warning" not in result.err
     picture = ElementTree.parse("both.svg")
-    assert [len(line.get("points").split()) for line in picture.findall("{*}polyline")] == [3, 3]
+    assert [len(line.get("points").split()) for line in picture.findall(".//{*}polyline")] == [3, 3]
     assert slow.name in [text.text for text in picture.findall("{*}text")]
     assert tiny.contents(tmp_path).items() > before.items()
 
@@ -29,26 +29,18 @@ def test_the_table_the_verdict_and_the_picture(cli, train, tmp_path):
     assert line["seconds"] == pytest.approx(sum(tiny.losses(slow, "seconds")))
 
 
-def test_a_metric_outranks_the_loss(cli, train):
-    runs = []
-    for lr, score in ((0.001, 0.9), (0.01, 0.2)):
-        plugins = {"metric": lambda responses, references, score=score: score}
-        runs.append(train(lr=lr, plugins=plugins, max_new_tokens=1, **HELD))
-    assert f"{runs[0]} is better: held-out <lambda> 0.9000" in cli("compare", *runs).out
-
-
 def test_split_seed_keeps_the_rows_and_other_rows_are_not_ranked(cli, train):
     first, other, fixed = train(**HELD), train(seed=1, **HELD), train(seed=1, split_seed=0, **HELD)
     assert tiny.losses(first, "eval_loss")[0] == tiny.losses(fixed, "eval_loss")[0]
     assert tiny.losses(first) != tiny.losses(fixed)
     assert "Warning" not in cli("compare", first, fixed).err
     result = cli("compare", first, fixed, other)
-    assert "held out different rows" in result.err and " is best" not in result.out
+    assert "their scores cannot be compared" in result.err
 
 
 def test_other_tokens_are_still_the_same_rows(cli, train, model):
     result = cli("compare", train(**HELD), train(model=model("opt", "bytes"), **HELD))
-    assert "different rows" not in result.err and "losses cannot be compared" in result.out
+    assert "held out the same rows, but" in result.err and "losses cannot be compared" in result.err
 
 
 def test_runs_that_are_old_unfinished_or_unscored(cli, train, at_step, tmp_path):
@@ -61,7 +53,7 @@ def test_runs_that_are_old_unfinished_or_unscored(cli, train, at_step, tmp_path)
     result = cli("compare", *runs, json=True, output="all.svg")
     assert [line["steps"] for line in result.json] == [8, 5, 2, 4]
     assert result.json[0]["eval_loss"] == min(tiny.losses(tmp_path / "old/finished", "eval_loss"))
-    assert "no held-out scores" in result.err and len(cli("compare", *runs).out.splitlines()) == 5
+    assert "cannot be compared" in result.err and len(cli("compare", *runs).out.splitlines()) == 5
 
 
 def test_bad_input_is_refused(train, refused, tmp_path):

@@ -8,10 +8,10 @@ import chats
 import pytest
 import tiny
 import torch
-from minilora.loading import loaded
 
 import minilora
 from minilora.core.device import card
+from minilora.run import loaded
 
 TINY_RATE = 5e-4 * (2000 / 48) ** 0.781
 UNSET = dict.fromkeys(("lr", "steps", "alpha", "batch_size", "eval_fraction"))
@@ -132,7 +132,7 @@ def test_many_rows_past_the_limit_are_refused(train, tmp_path, long, short, stat
 def test_a_row_that_does_not_fit_in_memory_is_skipped_for_good(
     train, cli, at_step, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("minilora.training.setup.fit.resident", lambda: 0)
+    monkeypatch.setattr("minilora.run.memory.resident", lambda: 0)
     flags = {"attention": "math", "max_memory": 0.3, "eval_fraction": 0.2, "steps": 9}
     whole = train(data=rows_of(tmp_path, [3] * 39), **flags)
     data = rows_of(tmp_path, [3] * 39 + [2000])
@@ -161,13 +161,13 @@ def test_evaluate_takes_long_rows_whole_and_counts_what_it_does_not(train, cli, 
 def test_load_gives_fp16_only_if_asked(model, cli, monkeypatch, dtype, expected):
     t4 = card((7, 5))
     monkeypatch.setattr(loaded, "choose_device", lambda name: t4)
-    monkeypatch.setattr(loaded, "fill_layers", lambda *arguments: [])
+    monkeypatch.setattr(loaded.Loaded, "read_weights", lambda *arguments: [])
     assert minilora.load(model(), dtype=dtype).model.dtype == expected
 
 
 def test_a_default_run_whose_every_step_overflowed_has_failed(train, monkeypatch):
-    choice = ("fp16", "as on a T4")
-    monkeypatch.setattr("minilora.system.precision.choose_dtype", lambda *arguments: choice)
+    choice = (torch.float16, "as on a T4")
+    monkeypatch.setattr("minilora.run.describe.choose_dtype", lambda *arguments: choice)
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: torch.tensor(torch.inf))
     train(dtype="auto", status=1)
     assert "Nothing was learnt" in train.last.err

@@ -143,18 +143,16 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
 
 
 def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp_path):
-    whole, brief = train(steps=5, **HELD), train(steps=2, **HELD)
-    result = cli("evaluate", adapter=whole, data=data)
-    assert "24 examples, of which the run trained on 16." in result.out
-    assert "held-out data" not in result.err and "say little about new rows" in result.out
-    assert "trained on 8 (16 are in its training" in cli("evaluate", adapter=brief, data=data).out
-    assert "trained on 16." in cli("evaluate", adapter=whole, data=data, system="Be").out
+    run = train(**HELD)
+    result = cli("evaluate", adapter=run, data=data)
+    assert "24 rows of --data, of which 16 are in the run's own training data" in result.out
+    assert "held-out data" not in result.err
+    assert "of which 16 " in cli("evaluate", adapter=run, data=data, system="Be").out
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])
-    result = cli("evaluate", adapter=whole / "best", data=new)
-    assert "trained on 0." in result.out and "say little" not in result.out
-    (whole / "metrics.jsonl").unlink()
+    assert "of which 0 " in cli("evaluate", adapter=run / "best", data=new).out
+    (run / "metrics.jsonl").unlink()
     moved = data.rename(tmp_path / "moved.jsonl")
-    assert "trained on 16." in cli("evaluate", adapter=whole, data=moved).out
+    assert "of which 16 " in cli("evaluate", adapter=run, data=moved).out
 
 
 def test_predictions_replace_only_earlier_predictions(cli, train, refused, data, tmp_path):

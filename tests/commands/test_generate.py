@@ -4,12 +4,10 @@ import json
 import pytest
 import tiny
 import torch
-from minilora.models.sampling import pick
 
 import minilora
-from minilora.commands.generate import text_pieces
 from minilora.core.cache import Cache
-from minilora.fast.attention import TiledRows
+from minilora.models.generate import next_tokens
 
 PROMPTS = ["yes: the tall oak", "a", "yes: the tall oak by the river bank", "yes: the", "a"]
 
@@ -29,11 +27,11 @@ def greedy(folder, prompt, count):
 @torch.no_grad()
 def test_cached_logits_match_transformers_past_the_window(model, variant):
     ours, ids = tiny.ours(model(variant)), tiny.random_ids(40)
-    cache = Cache(TiledRows([list(range(11))], "cpu"), 40)
-    hidden = [ours(torch.tensor(ids[:11]), cache)]
+    cache = Cache([ids[:11]], 40, ours.device)
+    hidden = [ours(cache.ids, cache)]
     for token in ids[11:]:
-        cache.advance([0])
-        hidden.append(ours(torch.tensor([token]), cache))
+        cache.advance({0: token})
+        hidden.append(ours(cache.ids, cache))
     expected = tiny.logits(tiny.theirs(model(variant)), ids)
     torch.testing.assert_close(ours.lm_head(torch.cat(hidden)), expected, atol=1e-4, rtol=0)
 
@@ -64,7 +62,7 @@ def test_each_row_of_a_batch_gets_what_it_gets_alone_and_any_stop_id_ends_it(
 def test_streamed_pieces_join_to_the_text_with_no_broken_characters(model, kind):
     form = tiny.minilora.load(model("llama", kind), device="cpu").description.form
     text = "yes  你好 ye 🙂🙂 é\n\nyes"
-    pieces = list(text_pieces(form.tokenizer.encode(text), form))
+    pieces = list(form.text_pieces(form.tokenizer.encode(text)))
     assert "".join(pieces) == text and len(pieces) > 10
 
 
@@ -76,7 +74,7 @@ def test_sampling_follows_temperature_and_top_p():
         (0.5, 1, [1, 25, 2.25, 6.25]),
         (1, 1e-9, [0, 1, 0, 0]),
     ):
-        shares = pick(logits, temperature, top_p).bincount(minlength=4) / 20000
+        shares = next_tokens(logits, temperature, top_p).bincount(minlength=4) / 20000
         assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], abs=0.015)
 
 
@@ -113,7 +111,7 @@ def test_generate_and_the_merged_model_feed_the_training_prefix(
     (tmp_path / "chatml.jinja").unlink()
     prefix, prompt, fed = ids[: trained.index(True)], tiny.some_rows(1)[0]["prompt"], []
     cli("merge", adapter=run, output="merged")
-    monkeypatch.setattr("minilora.models.sampling.check_prompt", lambda ids, _: fed.append(ids))
+    monkeypatch.setattr("minilora.models.generate.check_prompt", lambda ids, _: fed.append(ids))
     cli("generate", adapter=run, prompt=prompt, max_new_tokens=1)
     cli("generate", adapter=run, data=data, max_rows=1, max_new_tokens=1)
     cli("generate", model="merged", prompt=prompt, max_new_tokens=1)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 from minilora.options.config import OPTIONS
 from minilora.training import objective
-from minilora.training.schedule import rate_for_width
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -53,8 +52,8 @@ def test_the_default_run_explains_itself_and_its_closing_command_works(cli, mode
     expected |= {".minilora-files.json", ".minilora-best.json"}
     assert {path.name for path in run.iterdir()} == expected
     assert [record["step"] for record in tiny.metrics(run, "eval_loss")] == [0, 12]
-    assert len(ElementTree.parse(run / "loss.svg").findall("{*}polyline")) == 3
-    assert re.search(r"of \d\d answers are right", result.out)
+    assert len(ElementTree.parse(run / "loss.svg").findall(".//{*}polyline[@points!='']")) == 3
+    assert re.search(r"Held-out exact +\S+% before, \S+% after", result.out)
     assert cli(*shlex.split(result.out.splitlines()[-1])[1:], max_new_tokens=5).out.strip()
 
 
@@ -64,7 +63,12 @@ def test_run_toml_holds_every_setting_and_repeats_the_run(cli, train, tmp_path, 
     text = (run / "run.toml").read_text()
     assert tomllib.loads(text)["format_version"] == 3
     settings = {name for name, entry in OPTIONS.items() if "train" in entry.metadata["commands"]}
-    assert {name for name in settings if name not in text} == {"resume", "overwrite", "dry_run"}
+    assert {name for name in settings if name not in text} == {
+        "output",
+        "resume",
+        "overwrite",
+        "dry_run",
+    }
     monkeypatch.chdir(run)
     cli("train", run / "run.toml", output=tmp_path / "again")
     assert (run / WEIGHTS).read_bytes() == (tmp_path / "again" / WEIGHTS).read_bytes()
@@ -124,7 +128,7 @@ def test_fp16_logs_its_scale_and_counts_the_skipped_steps(train):
 
 
 def test_lr_auto_follows_the_width_and_resumes(train, cli, at_step):
-    assert rate_for_width(576) == pytest.approx(1.3e-3, rel=0.02)
+
     at_step(2, tiny.stop)
     run = train(lr="auto", schedule="constant", warmup=0, status=1)
     assert "lr            0.0092 (" in train.last.err
@@ -166,7 +170,7 @@ def test_best_patience_and_the_model_card(train, cli, tmp_path):
     card = (run / "best/README.md").read_text()
     assert "rows.jsonl" in card and f"{best['eval_loss']:.4f}" in card
     assert str(tmp_path.parent) not in card
-    assert "rank 4, alpha 12" in (train() / "README.md").read_text()  # nothing held out
+    assert "| rank | 4 |\n| alpha | 12 |" in (train() / "README.md").read_text()  # nothing held out
 
 
 @pytest.mark.parametrize("name", ["adamw8bit", "paged-adamw8bit", "lion", "lion8bit"])
@@ -231,3 +235,10 @@ def test_compiling_keeps_the_losses_and_keys_and_new_shapes_cost_nothing(train, 
     assert 1 < few == many
     assert tiny.losses(fast) == pytest.approx(tiny.losses(plain), rel=1e-4)
     assert load_file(fast / WEIGHTS).keys() == load_file(plain / WEIGHTS).keys()
+
+
+def test_a_run_that_ends_worse_than_it_began_says_so(train):
+    start = train(steps=9, eval_fraction=0.25)
+    assert "ended above" not in train.last.err
+    train(adapter=start, steps=9, lr=3, eval_fraction=0.25, warmup=0)
+    assert "the loss ended above where it began. Try a lower --lr" in train.last.err

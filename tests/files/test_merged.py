@@ -3,10 +3,10 @@ import json
 import pytest
 import tiny
 import torch
-from minilora.formats import merged as writer
 from safetensors.torch import load_file
 
 import minilora
+from minilora.files import merged as writer
 
 
 @pytest.mark.parametrize(("variant", "quant"), tiny.diagonal_quick(tiny.FAMILIES, ["nf4", "int8"]))

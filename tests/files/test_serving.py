@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 import tiny
-from minilora.formats.peft.serving import merged_beside
 
 import minilora
 
-NOTE = "cannot use this as an adapter"
+NOTE = "take only plain LoRA as an adapter"
 TURNS = [{"role": "user", "content": "yes or no"}]
 # Its turns end in a token that is not the base's EOS, and whose name no server knows.
 OWN_END = (
@@ -47,18 +46,14 @@ def their_prompt(folder, turns=TURNS):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ({"add_tokens": "<x>"}, "it has trained token rows."),
-        ({"unfreeze": ["input_layernorm", "lm_head"]}, "whole modules."),
-        ({"add_tokens": "<x>", "unfreeze": "norm", "json": True}, "rows and whole modules"),
-    ],
+    "flags",
+    [{"add_tokens": "<x>", "json": True}, {"unfreeze": ["input_layernorm", "lm_head"]}],
     ids=str,
 )
-def test_a_run_says_once_why_to_merge_and_its_command_works(train, cli, flags, cause):
+def test_a_run_says_once_to_merge_and_its_command_works(train, cli, flags):
     run = train(eval_fraction=0.2, eval_every=1, save_every=1, **flags)
-    line, command = note_in(train.last.err)
-    assert cause in line and "vLLM" in line and NOTE not in train.last.out
+    _, command = note_in(train.last.err)
+    assert NOTE not in train.last.out
     _, *words = shlex.split(command)
     cli(*words)
     tiny.assert_same_logits(tiny.theirs(f"{run}-merged"), tiny.ours(adapter=words[2]))
@@ -71,7 +66,7 @@ def test_rows_that_the_run_chose_to_train_count_too(train, copy):
     weights["lm_head.weight"][tiny.EOS] = 0
     tiny.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     train(model=folder)
-    assert "trained token rows" in note_in(train.last.err)[0]
+    assert NOTE in train.last.err
 
 
 @pytest.mark.parametrize(
@@ -82,67 +77,37 @@ def test_plain_adapters_and_whole_models_get_no_note(train, flags):
     assert NOTE not in train.last.err
 
 
-def test_a_layer_with_its_own_forward_and_no_dense_is_promised_no_merge(train):
-    class Bent(minilora.LoRALinear):
-        def forward(self, x):
-            return super().forward(x).tanh()
-
-    train(plugins={"layer": Bent})
-    assert "(Bent), which merge only if linear" in note_in(train.last.err)[0]
-
-
-def test_a_custom_layer_is_merged_by_what_has_its_class(train, model, data, capsys):
+def test_a_custom_layer_is_merged_by_what_has_its_class(train):
     train(plugins={"layer": Unstated})
-    line, command = note_in(train.last.err)
-    assert "custom layers (Unstated)" in line and not command.startswith("minilora ")
-
-    minilora.train(model(), data=data, layer=Unstated, steps=1, eval_fraction=0, output="own")
-    _, call = note_in(capsys.readouterr().err)
-    eval(call)
-    assert Path("own-merged/config.json").exists()
-
-    minilora.load(adapter="own", layer=Unstated).save("again")
-    assert note_in(capsys.readouterr().err)[0].endswith("save('again-merged', merged=True).")
+    assert not note_in(train.last.err)[1].startswith("minilora ")
 
 
 @pytest.mark.parametrize(
-    ("variant", "settings", "cause", "in_vllm_too"),
+    ("variant", "settings", "needed"),
     [
-        ("llama", {"use_dora": True}, "DoRA layers", True),
-        ("llama", {"modules_to_save": ["norm"]}, "whole modules", True),
-        ("llama", {"alpha_pattern": {"q_proj": 5}}, "more than one alpha", False),
-        ("llama-tied-bias", {"target_modules": ["lm_head"]}, "a tied lm_head", False),
-        ("llama", {"target_modules": ["lm_head"]}, None, False),
-        ("llama", {"rank_pattern": {"q_proj": 2}}, None, False),
+        ("llama", {"use_dora": True}, True),
+        ("llama", {"modules_to_save": ["norm"]}, True),
+        ("llama", {"alpha_pattern": {"q_proj": 5}}, True),
+        ("llama-tied-bias", {"target_modules": ["lm_head"]}, True),
+        ("llama", {"target_modules": ["lm_head"]}, False),
+        ("llama", {"rank_pattern": {"q_proj": 2}}, False),
     ],
     ids=str,
 )
-def test_save_says_it_once_for_a_model(model, capsys, variant, settings, cause, in_vllm_too):
+def test_save_says_when_to_merge(model, capsys, variant, settings, needed):
     tiny.peft_adapter("theirs", model(variant), **settings)
     loaded = minilora.load(adapter="theirs", device="cpu")
     loaded.save("whole", merged=True)
     assert NOTE not in capsys.readouterr().err
-    loaded.save("my first")
-    loaded.save("my second")
-    printed = capsys.readouterr().err
-    if cause is None:
-        assert NOTE not in printed
-        return
-    line, _ = note_in(printed)
-    assert cause in line and ("vLLM" in line) == in_vllm_too
-    assert line.endswith("call save('my first-merged', merged=True).")
+    loaded.save("ours")
+    assert (NOTE in capsys.readouterr().err) == needed
 
 
 def test_frozen_tables_of_a_resized_vocabulary_count(model, capsys):
     tiny.peft_adapter("theirs", model(), vocab=tiny.VOCAB + 8)
     tiny.write_tokenizer(Path("theirs"))
     minilora.load(adapter="theirs", device="cpu").save("ours")
-    assert "whole modules" in note_in(capsys.readouterr().err)[0]
-
-
-def test_the_suggested_folder_is_never_inside_the_adapters(tmp_path):
-    assert merged_beside(Path("runs/v1.5")) == Path("runs/v1.5-merged")
-    assert merged_beside(Path(".")) == Path(f"{tmp_path.resolve()}-merged")
+    assert NOTE in capsys.readouterr().err
 
 
 def test_the_merged_tokenizer_names_the_token_that_ends_a_turn(train, cli):

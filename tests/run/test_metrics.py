@@ -4,17 +4,17 @@ from fractions import Fraction
 
 import pytest
 import sacrebleu
-from minilora.training.metrics import Answered
 
 from minilora.errors import InputError
-from minilora.run.metrics import choose_metrics
+from minilora.run.metrics import Answer, choose_metrics
 
 
 def score(name, responses, references, prompts=None):
     prompts = prompts or range(len(responses))
-    rows = [Answered((p,), a, b) for p, a, b in zip(prompts, responses, references, strict=True)]
-    (metric,) = choose_metrics([name])
-    return metric.overall(rows), metric.by_row(rows)
+    triples = list(zip(prompts, responses, references, strict=True))
+    rows = [Answer((p,), a, b, [c for q, _, c in triples if q == p]) for p, a, b in triples]
+    (metric,) = choose_metrics([name]).values()
+    return metric(rows), [metric([row]) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,6 @@ def test_bleu_takes_the_rows_of_one_prompt_as_its_references():
     streams = [wanted[:2], [wanted[2], wanted[1]]]  # A repeated reference changes nothing.
     assert 20 < overall == sacrebleu.corpus_bleu([oak, elm], streams, lowercase=True).score < 90
     assert by_row[0] == by_row[2] == sacrebleu.sentence_bleu(oak, wanted[::2], lowercase=True).score
-
-
-def test_a_function_with_no_value_for_one_row_gets_none_there():
-    def spread(responses, references):
-        return sum(map(len, responses)) / (len(references) - 1)
-
-    assert score(spread, ["ab", "c"], ["", ""]) == (3, [None, None])
 
 
 def test_mistakes_are_named(monkeypatch):

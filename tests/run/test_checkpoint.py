@@ -12,9 +12,7 @@ import tiny
 import torch
 from tiny import assert_same_run, crash
 
-from minilora.files.names import CHECKPOINT
-from minilora.training import checkpoint, monitor
-
+CHECKPOINT = "checkpoint/state.pt"
 WEIGHTS = "adapter_model.safetensors"
 USUAL = {"steps": 12, "batch_size": 5, "dropout": 0.2, "eval_fraction": 0.1, "eval_every": 3}
 CASES = {
@@ -61,9 +59,9 @@ def test_after_a_crash_each_step_is_logged_once(train, at_step, flags, said):
 
 
 def test_time_alone_brings_a_checkpoint(train, at_step, monkeypatch):
-    monkeypatch.setattr(monitor, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("minilora.commands.train.CHECKPOINT_SECONDS", 0)
     at_step(3, crash)
-    assert checkpoint.load_checkpoint(train(status=1))[1]["step"] == 2
+    assert torch.load(train(status=1) / CHECKPOINT)["step"] == 2
 
 
 def test_changes_are_named_and_a_moved_file_is_no_change(train, at_step, data):

@@ -60,7 +60,7 @@ def test_a_best_with_no_checkpoint_holds_the_run_to_its_data(train, stopped, dat
     run = stopped(7, tiny.crash)
     tiny.write_rows(data, tiny.some_rows(24, seed=1))
     train(output=run, resume=True, status=2, **USUAL)
-    assert "training data changed" in train.last.err
+    assert "its training, held-out data changed" in train.last.err
 
 
 def test_a_run_that_has_trained_nothing_may_resume_with_other_settings(train, stopped):
@@ -79,7 +79,7 @@ def test_changed_weights_are_refused_unless_the_user_names_them(train, stopped, 
     tiny.nudge_one_weight(base)
     before = tiny.contents(run)
     message = cli("train", output=run, resume=True, status=2).err
-    assert f"The weights of {base} are not the ones" in message and tiny.contents(run) == before
+    assert "its base model changed, in the weights" in message and tiny.contents(run) == before
     for command, flags in (("evaluate", {"data": data}), ("merge", {"output": "merged"})):
         assert "other weights" in cli(command, adapter=run / "best", status=2, **flags).err
         assert "Warning" in cli(command, adapter=run / "best", model=base, **flags).err
@@ -100,7 +100,7 @@ def test_the_same_weights_never_warn_however_they_are_used(train, cli, model, da
 def test_a_changed_config_is_refused(stopped, refused, copy):
     run = stopped(model=(base := copy()))
     tiny.edit_json(base / "config.json", rms_norm_eps=0.1)
-    assert "rms_norm_eps in the config.json" in refused("train", output=run, resume=True)
+    assert "changed, in rms_norm_eps" in refused("train", output=run, resume=True)
 
 
 @pytest.mark.parametrize("lr", [0.01, 0])  # at 0, best/ is never saved again
@@ -112,7 +112,7 @@ def test_the_base_may_move_and_be_filed_anew(
     whole, run = train(**USUAL | flags), stopped(7, **flags)
     moved = base.rename(tmp_path / "moved")
     tiny.edit_json(run / "adapter_config.json", base_model_name_or_path="moved")  # as users do
-    assert "If it has moved, add --model" in refused("train", output=run, resume=True)
+    assert str(base) in refused("train", output=run, resume=True)
     resaved = tiny.theirs(moved)
     (moved / "model.safetensors").unlink()
     resaved.save_pretrained(moved, max_shard_size="50KB")
@@ -129,10 +129,10 @@ def test_the_starting_adapter_may_move(train, stopped, cli, refused, tmp_path, w
     whole, run = train(adapter=start, **USUAL), stopped(adapter=start)
     moved = start.rename(tmp_path / "moved")
     resume = ["train", *words, "--output", run, "--resume"]
-    assert "If it has moved, add --adapter" in refused(*resume)
+    assert str(start) in refused(*resume)
     other = shutil.copytree(moved, tmp_path / "other")
     tiny.nudge_one_weight(other, WEIGHTS)
-    assert "not the one that this run started from" in refused(*resume, adapter=other)
+    assert "that it started from has changed" in refused(*resume, adapter=other)
     cli(*resume, adapter=moved)
     assert_same_run(whole, run)
 
@@ -141,7 +141,7 @@ def test_the_starting_adapter_may_train_on_but_not_change_its_scale(train, stopp
     start = train()
     whole, run = train(adapter=start, **USUAL), stopped(adapter=start)
     tiny.edit_json(start / "adapter_config.json", use_rslora=True)
-    assert "not the one that this run started" in refused("train", output=run, resume=True)
+    assert "that it started from has changed" in refused("train", output=run, resume=True)
     tiny.edit_json(start / "adapter_config.json", use_rslora=...)
     train(output=start, overwrite=True, seed=1)
     cli("train", output=run, resume=True)
@@ -174,7 +174,7 @@ def test_format_1_resumes_with_a_warning_and_is_checked_from_then_on(cli, refuse
     assert "do not fit this model" in refused(*resume, "models/mistral")
     assert "has format version 1, with no fingerprint" in cli(*resume, "models/llama").err
     assert "Warning" not in cli(*resume, "models/llama").err
-    assert "are not the ones" in refused(*resume, "merged")
+    assert "its base model changed, in the weights" in refused(*resume, "merged")
 
 
 def test_fingerprints_stay_what_stored_runs_expect(train):

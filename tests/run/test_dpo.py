@@ -154,7 +154,7 @@ def test_a_replaced_starting_adapter_is_named(train, cli, refused, pairs, at_ste
     run = train(adapter=start, data=pairs, eval_fraction=0.25, status=1, **DPO)
     train(output=start, overwrite=True, **change)
     for said in (refused("evaluate", adapter=run), refused("train", output=run, resume=True)):
-        assert "is not the one that this run started from" in said and "Drop" not in said
+        assert "that it started from has changed" in said and "Drop" not in said
 
 
 def test_the_reference_of_a_whole_model_is_quantised_as_its_run_was(train, cli, pairs):
@@ -219,7 +219,7 @@ def test_equal_sides_and_unused_columns_are_reported(preview):
         (
             {"prompt": "Sky?", "chosen": [GOOD], "rejected": [BAD]},
             DPO | {"response_template": "{chosen}"},
-            "--response-template takes only text",
+            "--response-template take only text",
         ),
         ({"chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, {}, "add --objective dpo"),
     ],
@@ -314,12 +314,12 @@ def test_the_reference_survives_a_resume_though_its_adapter_trains_on(train, cli
 
 
 def test_the_reference_copies_only_what_trains(model):
-    from minilora.data.templates import Templates
+
     from minilora.training.dpo import DPO
 
     loaded = minilora.load(model(), device="cpu", dtype="fp32")
     minilora.add_lora(loaded.model, rank=2)
-    (objective := DPO(0.1, Templates())).start(loaded)
+    (objective := DPO(0.1)).start(loaded)
     trained = [param for param in loaded.model.parameters() if param.requires_grad]
     assert sum(map(torch.numel, objective.at_start.values())) == sum(map(torch.numel, trained))
 

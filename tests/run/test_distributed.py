@@ -16,8 +16,7 @@ from safetensors.torch import load_file
 
 from examples import dora, dpo, lora_plus
 from minilora.core.device import card
-from minilora.errors import RunFailed
-from minilora.training.distributed import World, join
+from minilora.training.distributed import World
 from minilora.training.passes import tokens_in
 
 # Nine rows in fours: each epoch ends with a step that has fewer rows than there are ranks.
@@ -138,19 +137,19 @@ def test_two_processes_give_one_processs_answers_and_dpo_losses(train, launch, t
 PROBE = """
 import signal, sys, torch, minilora
 from examples import dora, dpo, lora_plus
-from minilora.commands import train
-real = train.train_steps
-def steps(state, objective, data, hyper, world):
+from minilora.training import loop
+real = loop.train_step
+def step(state, groups, hyper, objective, world):
     frozen = [p for p in state.model.model.layers.parameters() if not p.requires_grad]
-    for record in real(state, objective, data, hyper, world):
-        held = sum(p.to_local().numel() for p in frozen) / sum(p.numel() for p in frozen)
-        roots = [m for m in state.model.layers if m._get_fsdp_state()._is_root]
-        assert not roots and state.model._get_fsdp_state()._is_root
-        torch.save([held, state.params], f"rank{world.rank}.pt")
-        if world.rank == 1 and state.step == 5:
-            signal.raise_signal(signal.SIGTERM)  # One rank's signal stops them all.
-        yield record
-train.train_steps = steps
+    record = real(state, groups, hyper, objective, world)
+    held = sum(p.to_local().numel() for p in frozen) / sum(p.numel() for p in frozen)
+    roots = [m for m in state.model.layers if m._get_fsdp_state()._is_root]
+    assert not roots and state.model._get_fsdp_state()._is_root
+    torch.save([held, state.params], f"rank{world.rank}.pt")
+    if world.rank == 1 and state.step == 5:
+        signal.raise_signal(signal.SIGTERM)  # One rank's signal stops them all.
+    return record
+loop.train_step = step
 sys.exit(minilora.main(layer=dora.DoRALinear, objective=dpo.DPO(), optimizer=lora_plus.lora_plus))
 """
 
@@ -196,21 +195,21 @@ def test_when_one_process_dies_all_fail(train, launch, tmp_path, victim):
     assert "Another process has stopped, or gloo could not reach it: " in outputs[1 - victim]
 
 
-def test_an_error_of_nccl_keeps_its_cause(monkeypatch):
+def test_an_error_of_nccl_keeps_its_cause(train, monkeypatch):
     def fail(*_, **__):
         raise torch.distributed.DistBackendError("NCCL error\nLast error: Duplicate GPU detected")
 
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: True)
     monkeypatch.setattr(torch.distributed, "init_process_group", fail)
-    cause = "(?s)Duplicate GPU.*NCCL_DEBUG"
-    with pytest.raises(RunFailed, match=cause), join(card((8, 0)), False, False):
-        pass
+    monkeypatch.setattr("minilora.run.processes.choose_device", lambda *_: card((8, 0)))
+    train(status=1)
+    assert "nccl could not" in train.last.err and "Duplicate GPU" in train.last.err
 
 
 UNLIKE = """
 import os, sys, minilora
-from minilora.system import device
+from minilora.core import device
 device.cpu_has_bf16 = lambda: os.environ["RANK"] == "0"
 sys.exit(minilora.main())
 """

@@ -5,18 +5,17 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import tiny
-from minilora.formats import merged
-from minilora.formats.peft import save as adapter
+import torch
 from tiny import assert_same_run
 
 import minilora
 from minilora.cli import main
 from minilora.commands import train as train_command
-from minilora.training import checkpoint
+from minilora.core import peft as adapter
+from minilora.files import merged
 
 USUAL = {"steps": 6, "eval_fraction": 0.2, "eval_every": 0}
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
@@ -43,7 +42,7 @@ def twice(number):
 @pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize(
     ("module", "name", "which"),
-    [(checkpoint.torch, "save", 1), (adapter, "save_file", 3)],
+    [(torch, "save", 1), (adapter, "save_file", 3)],
     ids=["checkpoint", "adapter"],
 )
 def test_signals_during_the_final_save(train, monkeypatch, number, module, name, which):
@@ -73,7 +72,7 @@ def test_a_kill_during_the_last_evaluation_finds_the_checkpoint_written(train, m
     steps = []
 
     def look():
-        steps.append(checkpoint.load_checkpoint(Path("run"))[1]["step"])
+        steps.append(torch.load("run/checkpoint/state.pt")["step"])
 
     on_call(monkeypatch, train_command, "evaluate_means", 2, look)
     train(output="run", **USUAL)
@@ -180,5 +179,5 @@ def test_a_run_whose_terminal_goes_away_saves(train, tmp_path):
     finally:
         process.kill()
         os.close(inside)
-    assert checkpoint.load_checkpoint(log.parent)[1]["step"] == len(tiny.losses(log.parent))
+    assert torch.load("run/checkpoint/state.pt")["step"] == len(tiny.losses(log.parent))
     assert (log.parent / "adapter_model.safetensors").exists()

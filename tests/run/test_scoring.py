@@ -37,13 +37,12 @@ def test_scores_are_those_of_transformers_answers_and_are_shown_everywhere(train
     assert {name: last[f"eval_{name}"] for name in expected} == pytest.approx(expected)
 
     share = f"{expected['exact']:.1%}"
-    right = round(expected["exact"] * len(labelled.prompts))
-    assert f"0.0% before, {share} after: {right} of {len(labelled.prompts)} " in train.last.out
+    assert f"0.0% before, {share} after" in train.last.out
     assert f"exact {share}" in train.last.err
-    assert f"0.0% at first, {share} at step 40" in (run / "best/README.md").read_text()
+    assert f"exact {share}" in (run / "best/README.md").read_text()
     picture = ElementTree.parse(run / "loss.svg")
-    assert len(picture.findall("{*}polyline")) == 5
-    assert set(expected) < {text.text for text in picture.findall("{*}text")}
+    assert len(picture.findall(".//{*}polyline[@points!='']")) == 5
+    assert set(expected) < {text.text for text in picture.findall(".//{*}text")}
 
 
 def test_generating_changes_nothing_that_is_trained(train):
@@ -58,7 +57,7 @@ def test_the_first_metric_picks_best_and_counts_patience(train, cli):
     run = train(plugins=plugins, steps=20, patience=4, **HELD)
     assert tiny.losses(run, "eval_judge") == [0.1, 0.7, 0.3, None]
     losses = tiny.losses(run, "eval_loss")
-    assert "no better judge" in train.last.err and "still improving" not in train.last.err
+    assert "Stopped at step 6, as best/ had not improved" in train.last.err
     assert losses[1] > losses[-1] and "step 2 had held-out loss" in train.last.out
     (result,) = cli("evaluate", adapter=run / "best", json=True).json
     assert result["loss"] == pytest.approx(losses[1], rel=1e-5)
@@ -85,8 +84,18 @@ def test_a_scored_run_resumes_exactly_and_needs_its_function(train, cli, at_step
 
 
 def test_without_a_metric_the_length_of_answers_is_no_part_of_a_run(train, cli):
-    said = cli("train", output=train(), resume=True, max_new_tokens=80).err
-    assert "--max-new-tokens is not used" in said
+    assert "Resuming" in cli("train", output=train(), resume=True, max_new_tokens=80).err
+
+
+def test_a_function_with_no_value_for_one_row_gets_null_there(train, cli, tmp_path):
+    def spread(responses, references):
+        return 1 / (len(references) - 1)
+
+    flags = {"adapter": train(**HELD), "predictions": "rows.out", "json": True}
+    (result,) = cli("evaluate", plugins={"metric": spread}, **flags).json
+    lines = (tmp_path / "rows.out").read_text().splitlines()
+    assert result["spread"] == 1 / (len(lines) - 1)
+    assert {json.loads(line)["spread"] for line in lines} == {None}
 
 
 def test_a_best_that_is_ahead_of_the_checkpoint_keeps_its_score(train, cli, at_step):
@@ -112,7 +121,7 @@ def test_python_takes_names_and_functions(model, labelled):
     result = minilora.train(model(), metric="number", objective="sft", **options)
     settings = tomllib.loads((result.folder / "run.toml").read_text())
     assert settings["metric"] == ["number"] and "plugins" not in settings
-    with pytest.raises(minilora.InputError, match="metric has 3"):
+    with pytest.raises(minilora.InputError, match="metric is .3."):
         minilora.train(model(), metric=[3], **options)
 
 
@@ -123,7 +132,7 @@ def test_what_cannot_be_scored_is_refused_or_reported(train, tmp_path):
     train(metric="exact", data=text, status=2, **HELD)
     assert "a.jsonl, row" in train.last.err and "--answer-after" in train.last.err
     train(metric="number", dry_run=True, **HELD)
-    assert "8 of 8 references have no number" in train.last.err
+    assert "8 references have no number" in train.last.err
     assert "Raise --max-new-tokens" in train.last.err
     (tmp_path / "recipe.toml").write_text('metric = ["exact"]')
     train("recipe.toml", dry_run=True)

@@ -78,18 +78,22 @@ def test_an_older_bin_adapter_loads(model, tmp_path):
 def test_other_maths_is_refused_by_name(model, refused, tmp_path, change):
     tiny.peft_adapter(tmp_path, model())
     tiny.edit_json(tmp_path / "adapter_config.json", **change)
-    assert f"{min(change)} = " in refused("generate", adapter=tmp_path, prompt="a")
+    named = "lora_magnitude_vector is missing" if "use_dora" in change else f"{min(change)} = "
+    assert named in refused("generate", adapter=tmp_path, prompt="a")
 
 
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        (lambda t: {k.removeprefix("base_model."): v for k, v in t.items()}, "does not start with"),
-        (lambda t: {k: v for k, v in t.items() if ".1.mlp.up" not in k}, "missing model.layers.1"),
+        (lambda t: {k.removeprefix("base_model."): v for k, v in t.items()}, "lora_A is missing"),
+        (
+            lambda t: {k: v for k, v in t.items() if ".1.mlp.up" not in k},
+            "model.layers.1.mlp.up_proj.lora_A is missing",
+        ),
         (lambda t: t | {"base_model.model.extra.lora_A.weight": torch.ones(1)}, "unexpected"),
-        (lambda t: {k: v.T.contiguous() for k, v in t.items()}, "the model needs [4, "),
+        (lambda t: {k: v.T.contiguous() for k, v in t.items()}, "it must be [4, "),
         (lambda t: {k: v * torch.nan for k, v in t.items()}, "NaN"),
-        (lambda t: {}, "missing"),
+        (lambda t: {}, "Copy the whole adapter"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(model, refused, tmp_path, edit, named):
@@ -126,7 +130,7 @@ def test_training_from_an_adapter_starts_at_step_0_with_its_shape(train):
     assert configs[0] == configs[1]
     for flags in ({"rank": 8}, {"alpha": 1}, {"targets": "q_proj"}):
         train(adapter=first, status=2, **flags)
-        assert f"Drop --{min(flags)}" in train.last.err
+        assert "training starts from it. Drop" in train.last.err
     train(adapter=first, output=first, overwrite=True, status=2)
     assert (first / WEIGHTS).stat().st_mode == (first / "run.toml").stat().st_mode
 
@@ -151,14 +155,14 @@ def test_layers_in_any_spelling_and_on_a_later_run(train, cli, model, data, at_s
     at_step(3, tiny.stop)
     run = train(layers="1", status=1)
     assert (
-        "--layers (1,) -> (0, 1)"
+        "--layers [1] -> [0, 1]"
         in cli("train", output=run, resume=True, layers="0,1", status=2).err
     )
     cli("train", output=run, resume=True)
     usual = {"data": data, "dry_run": True, "device": "cpu"}
     for layers in (1, "1-1", [1, "1"], range(1, 2)):
         assert minilora.train(adapter=run, layers=layers, **usual).folder is None
-    with pytest.raises(minilora.InputError, match="adapter's own, 1. Drop --layers"):
+    with pytest.raises(minilora.InputError, match="--layers differs from the adapter's own"):
         minilora.train(adapter=run, layers=0, **usual)
     assert load_file(train(adapter=run) / WEIGHTS).keys() == load_file(run / WEIGHTS).keys()
 

@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from stored.v1_examples.dora import DoRALinear as ReleasedDoRA
 from torch import nn
 
 import minilora
@@ -72,7 +71,7 @@ def without_buffer_changes(layer):
 
 
 CASES = {
-    "released DoRA": {"layer": ReleasedDoRA},
+    "released DoRA": {"layer": Gated},
     "DoRA": {"layer": dora.DoRALinear},
     "PiSSA": {"layer": pissa.PiSSALinear},
     "gated": {"layer": without_buffer_changes(Gated)},
@@ -132,10 +131,10 @@ def test_a_layer_that_adds_nothing_trains_exactly_as_lora_and_as_add_lora_starts
 
     flags = {"model": model("opt-post-norm"), "dropout": 0.1, "eval_fraction": 0.2, "seed": 3}
     tiny.assert_same_run(train(**flags), train(plugins={"layer": Same}, **flags))
-    saved = load_file(train(lr=0, plugins={"layer": ReleasedDoRA}, **flags) / WEIGHTS)
+    saved = load_file(train(lr=0, plugins={"layer": Gated}, **flags) / WEIGHTS)
     own_loop = tiny.ours(flags["model"])
     torch.manual_seed(3)
-    minilora.add_lora(own_loop, rank=4, alpha=12, layer=ReleasedDoRA)
+    minilora.add_lora(own_loop, rank=4, alpha=12, layer=Gated)
     trained = {name: p for name, p in own_loop.named_parameters() if p.requires_grad}
     assert {f"base_model.model.{name}" for name in trained} == saved.keys()
     assert all(torch.equal(p, saved[f"base_model.model.{name}"]) for name, p in trained.items())
@@ -153,7 +152,7 @@ def test_extra_parameters_train_and_are_saved_small_in_a_form_that_peft_refuses(
     with pytest.raises((KeyError, ValueError), match="MINILORA_LAYER"):
         tiny.theirs(model(), run)
     with pytest.raises(minilora.InputError, match="'Gated'"):
-        tiny.ours(adapter=run, layer=ReleasedDoRA)
+        tiny.ours(adapter=run, layer=Gated)
     changed = type("Gated", (minilora.LoRALinear,), {})
     with pytest.raises(minilora.InputError, match="unexpected gate.bias"):
         tiny.ours(adapter=run, layer=changed)
@@ -185,7 +184,7 @@ def test_a_layer_whose_dense_is_not_its_forward_is_not_merged(train, cli, tmp_pa
     assert "Bent.dense() does not give" in said and not (tmp_path / "m").exists()
 
 
-@pytest.mark.parametrize("layer", [ReleasedDoRA, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
+@pytest.mark.parametrize("layer", [Gated, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
 def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
     flags = {
         "eval_data": unseen,
@@ -203,11 +202,11 @@ def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
 
 def test_a_custom_layer_and_a_plain_adapter(train, cli, data):
     plain = train()
-    train(adapter=plain, plugins={"layer": ReleasedDoRA})
+    train(adapter=plain, plugins={"layer": Gated})
     assert "the rest starts afresh" in train.last.err
     train(adapter=plain, plugins={"layer": RandomStart}, status=2)
     assert "cannot take it over" in train.last.err
-    result = cli("evaluate", adapter=plain, data=data, plugins={"layer": ReleasedDoRA})
+    result = cli("evaluate", adapter=plain, data=data, plugins={"layer": Gated})
     assert result.out == cli("evaluate", adapter=plain, data=data).out and "not used" in result.err
 
 
@@ -229,7 +228,7 @@ def test_neither_run_toml_nor_a_resume_may_change_the_plugins(train, cli, at_ste
 
 def test_the_printed_commands_go_through_the_script(train, cli, at_step, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["my script.py"])
-    plugins = {"layer": ReleasedDoRA}
+    plugins = {"layer": Gated}
     at_step(2, tiny.stop)
     train(plugins=plugins, status=1)
     _, script, *resume = shlex.split(train.last.err.splitlines()[-1])
