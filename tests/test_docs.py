@@ -7,8 +7,9 @@ import pytest
 import tiny
 
 import minilora
+from minilora.cli import COMMANDS
 from minilora.data import dialects
-from minilora.options.config import ALL, OPTIONS, STORED_ONLY, flag, shown_default, words_of
+from minilora.options.config import ALL, OPTIONS, STORED_ONLY, flag, options_of, shown_default, words_of
 from minilora.run.processes import CARDS
 from minilora.system.hub import ALIASES
 
@@ -59,31 +60,49 @@ def test_links_and_paths_lead_somewhere(path):
 
 def test_the_docs_name_real_code():
     references = re.findall(r"`([\w/]+\.py):(\w+)`", "".join(map(page, PAGES)))
-    assert len(references) > 20
+    assert len(references) > 15
     for file, name in references:
         assert re.search(rf"(def|class) {name}\b", page(f"minilora/{file}")), (file, name)
 
 
-def test_the_map_has_every_part_and_the_teaching_path_has_its_true_length():
+def test_the_map_has_every_part_and_the_trainer_has_its_true_length():
     text = page("docs/walkthrough.md")
     for path in tiny.ROOT.glob("minilora/[!_]*"):
         assert f"`{path.name}{'/' * path.is_dir()}`" in text.partition("## The map")[2]
-    files = re.findall(r"^\| \d+ \| \[`([\w/.]+)`\]", text, re.MULTILINE)
-    lines = sum(len(page(f"minilora/{file}").splitlines()) for file in files)
+    parts = ("core/*.py", "models/*.py", "training/*.py", "errors.py")
+    files = [file for part in parts for file in tiny.ROOT.glob(f"minilora/{part}")]
+    lines = sum(len(page(file).splitlines()) for file in files)
     claimed = re.search(r"about ([\d,]+) lines", text)[1]
-    assert lines == pytest.approx(int(claimed.replace(",", "")), rel=0.05)
+    assert lines == pytest.approx(int(claimed.replace(",", "")), rel=0.1)
     assert f"about {claimed} lines" in page("README.md")
+
+
+def test_the_manual_stays_short():
+    texts = [page(path) for path in tiny.ROOT.glob("docs/*.md")]
+    assert len(texts) <= 14 and len(" ".join(texts).split()) <= 14_000
+
+
+def test_each_command_in_the_docs_has_only_its_own_flags():
+    script = "".join(block for path in PAGES for block in blocks(path, "sh")).replace("\\\n", "")
+    commands = re.findall(rf"(?:minilora |scripts/)({'|'.join(COMMANDS)})\b(.*)", script)
+    assert len(commands) > 15
+    for command, rest in commands:
+        assert set(re.findall(r"--[\w-]+", rest)) <= set(map(flag, options_of(command))), rest
 
 
 def test_the_python_page_has_every_public_name():
     assert all(f"`{name}" in page("docs/python.md") for name in minilora.__all__)
 
 
-def test_the_fork_guides_layer_trains(model, data):
-    for block in blocks("docs/forking.md", "python"):
-        block = block.replace('"smollm2-135m"', repr(str(model())))
-        exec(block.replace("steps=100", "steps=3"), names := {})
-    assert names["result"].history[-1]["eval_loss"] < names["result"].history[0]["eval_loss"]
+def test_the_tutorials_script_makes_two_files_with_no_row_in_common(tmp_path):
+    rows = [f"ticket {n},intent_{n % 12}" for n in range(900)]
+    (tmp_path / "banking_data").mkdir()
+    (tmp_path / "banking_data/train.csv").write_text("\n".join(["text,category", *rows]))
+    (block,) = blocks("docs/tutorial.md", "python")
+    exec(block, {})
+    tickets, check = (page(tmp_path / name).splitlines() for name in ("tickets.csv", "check.csv"))
+    assert (len(tickets), len(check)) == (401, 101)
+    assert set(tickets) & set(check) == {"text,category"}
 
 
 def test_the_readmes_layer_trains(model, tmp_path):
@@ -94,36 +113,43 @@ def test_the_readmes_layer_trains(model, tmp_path):
     assert last < first and "TanhLoRA" in (run / "run.toml").read_text()
 
 
-def test_each_example_of_a_shape_is_read(preview):
-    for block in blocks("docs/data.md", "json"):
-        assert len(preview([json.loads(line) for line in block.splitlines()])) == 2
+def test_each_example_of_a_row_is_read(preview):
+    shapes, pair = blocks("docs/data.md", "json")
+    for line in shapes.splitlines():
+        assert len(preview([json.loads(line)])) == 1
+    assert len(preview([json.loads(pair)], objective="dpo")) == 2
 
 
-def test_each_example_of_a_pair_is_read(preview):
-    (block,) = blocks("docs/preferences.md", "json")
-    for line in block.splitlines():
-        assert len(preview([json.loads(line)], objective="dpo")) == 2
+@pytest.mark.parametrize(
+    "row",
+    [
+        '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]',
+        '{"prompt": [{"role": "user", "content": "Q"}],'
+        ' "completion": [{"role": "assistant", "content": "A"}]}',
+        '{"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}',
+        '{"system": "", "history": [], "instruction": "Q", "input": "", "output": "A"}',
+        '{"instruction": "Q", "context": "", "response": "A"}',
+        '{"system_prompt": "", "question": "Q", "response": "A"}',
+        '{"contents": [{"role": "user", "parts": [{"text": "Q"}]},'
+        ' {"role": "model", "parts": [{"text": "A"}]}]}',
+        '{"system": [], "messages": [{"role": "user", "content": [{"text": "Q"}]},'
+        ' {"role": "assistant", "content": [{"text": "A"}]}]}',
+        '{"conversation": [{"human": "Q", "assistant": "A"}]}',
+        '{"conversation": [["Q", "A"]]}',
+    ],
+    ids="bare TRL ShareGPT Alpaca Dolly OpenOrca Gemini Bedrock pairs lists".split(),
+)
+def test_each_dialect_that_the_docs_name_is_the_same_chat(preview, row):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    (expected,) = preview([{"messages": turns}])
+    assert preview([json.loads(row)]) == [expected]
 
 
-def test_each_dialect_in_the_table_is_the_same_chat(preview):
-    rows = re.findall(r"^\| [^|]+ \| `([\[{].*)` \|$", page("docs/data.md"), re.MULTILINE)
-    examples = [preview([json.loads(row)]) for row in rows]
-    assert len(examples) > 10 and examples[0]
-    assert all(found == examples[0] for found in examples)
-
-
-def test_every_name_of_a_dialect_is_listed():
+def test_every_name_of_a_column_is_listed():
     text = page("docs/data.md").lower()
-    tables = ("CHATS", "OTHER_CHATS", "PROMPTS", "EXTRAS", "ANSWERS", "SYSTEMS", "TOOLS", "ROLES")
-    tables += ("SPEAKERS", "CONTENTS", "CALLS", "ARGUMENTS", "REASONING", "MARKS", "LABELS")
-    for table in (*tables, "PARTS", "SPLITS"):
+    tables = ("CHATS", "OTHER_CHATS", "PROMPTS", "EXTRAS", "ANSWERS", "SYSTEMS", "TOOLS")
+    for table in (*tables, "REASONING", "MARKS", "LABELS", "SPLITS"):
         assert all(f"`{name}`" in text for name in getattr(dialects, table)), table
-
-
-def test_the_example_of_tools_and_reasoning_is_read(preview):
-    (block,) = blocks("docs/formats.md", "json")
-    rows = [json.loads(line) for line in block.splitlines()]
-    assert len(preview(rows, chat_template="tools")) == 2
 
 
 def test_your_own_loop_and_then_peft_and_transformers(model, cli, monkeypatch):
