@@ -2,20 +2,17 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 from minilora.errors import InputError
 from minilora.files import names
 from minilora.files.folder import claim_file, write_file
-from minilora.options.config import ONE_OFF, Config, options_of
+from minilora.options.config import Config, options_of
 from minilora.run.checkpoint import past_run
 from minilora.run.log import curve, held_out_curves, held_out_figures
 from minilora.system.disk import Json
 from minilora.system.memory import GIB
 from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
-
-LONGEST_CELL = 40
 
 
 def compare(folders: list[str], config: Config) -> None:
@@ -33,8 +30,6 @@ def compare(folders: list[str], config: Config) -> None:
     lines = [summary_of(name, run, differing) for name, run in runs.items()]
     print("\n".join(map(json.dumps, lines)) if config.json else table(lines))
     note(comparability(list(runs.values())))
-    if config.output:
-        note(f"The curves are in {config.output}.")
 
 
 def read_run(folder: str) -> Json:
@@ -45,11 +40,8 @@ def read_run(folder: str) -> Json:
             "train wrote, as in `compare runs/*`."
         )
     stored = asdict(Config()) | run["stored"]
-    settings = {
-        name: stored[name] for name in options_of("train") if name not in (*ONE_OFF, "output")
-    }
     plugins = {f"{kind} plug-in": name for kind, name in (stored["plugins"] or {}).items()}
-    return run | {"stored": settings | plugins}
+    return run | {"stored": {name: stored[name] for name in options_of("train")} | plugins}
 
 
 def summary_of(name: str, run: Json, differing: list[str]) -> Json:
@@ -76,13 +68,10 @@ def table(lines: list[Json]) -> str:
 
 def cell(value: object) -> str:
     if isinstance(value, tuple):
-        value = " ".join(map(str, value))
-    if value in (None, ""):
-        return "-"
-    # repr() writes out a line break, and whatever else would not print.
-    text = f"{value:.5g}" if isinstance(value, float) else repr(str(value))[1:-1]
-    is_long_path = len(text) > LONGEST_CELL and Path(text).is_absolute()
-    return f"...{text[-LONGEST_CELL:]}" if is_long_path else text
+        value = " ".join(map(str, value)) or None
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "-" if value is None else repr(str(value))[1:-1]  # repr() writes out a line break.
 
 
 def comparability(runs: list[Json]) -> str:

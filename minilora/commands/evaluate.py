@@ -69,10 +69,10 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     run = past_run(given.get("adapter") or given.get("model"))
     if run and not given.get("data"):
         description, examples = rows_held_out(run, given, plugins)
-        about = f"These are {len(examples):,} rows that the run held out."
+        about = "that the run held out."
     else:
         description, examples = rows_of_data(run, given, plugins)
-        about = f"These are {len(examples):,} rows of {'--data' if given.get('data') else 'the bundled sample'}"
+        about = "of --data" if given.get("data") else "of the bundled sample"
         about += overlap(run, given, plugins, examples)
     config = description.config
     path = predictions_path(config)
@@ -111,14 +111,10 @@ def evaluate(given: Json, plugins: Plugins) -> None:
         print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
     places = [first.place for first, *_ in examples.groups]
     worst = worst_rows(places, first_lines, next(iter(scoring.metrics)) if scoring else None)
-    print(printable(f"{about}\n{worst}"), file=sys.stderr if config.json else sys.stdout)
+    text = f"These are {len(examples):,} rows {about}\n{worst}"
+    print(printable(text), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
         note("A loss does not show whether answers are right. For that, add --metric exact.")
-    note(
-        f"Each example has a line in {path}."
-        if path
-        else "--predictions FILE writes a line for each example."
-    )
 
 
 def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
@@ -157,11 +153,11 @@ def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description
         check_rows(run, {"held-out": held_out.fingerprint()}, held_out)
     except InputError:
         raise InputError(
-            f"These are not the rows that the run in {run['folder']} held out. Its data has changed, "
-            "or a flag or a missing plug-in gives other tokens. Undo that, or give the rows to "
-            "score with --data."
+            f"These are not the rows that the run in {run['folder']} held out. Its data has "
+            "changed, or a flag or a missing plug-in gives other tokens. Undo that, or give the "
+            "rows to score with --data."
         ) from None
-    chose("scoring", f"{len(held_out):,} held-out rows", "the run's own, as there is no --data")
+    chose("scoring", "the run's held-out rows", "as there is no --data")
     if chooses:
         model = describe(resolve(stored_settings(run, ROW_SETTINGS) | given), plugins)
         description = replace(model, form=description.form)
@@ -220,7 +216,7 @@ def predictions_path(config: Config) -> Path | None:
 def tokens_in_a_pass(config: Config, examples: Examples) -> int:
     if isinstance(config.micro_tokens, int):
         return config.micro_tokens
-    usual = BEST_PASS["cpu"] if config.device == "cpu" or best_kind() == "cpu" else 4096
+    usual = BEST_PASS["cpu"] if "cpu" in (config.device, best_kind()) else 4096
     # A long shared prefix is worth a larger pass, but with no memory plan, only up to two rows.
     useful = largest_useful_pass([list(islice(examples, 64))], usual)
     micro_tokens = min(useful, max(usual, 2 * max(examples.lengths())))
@@ -263,7 +259,7 @@ def loss_figures(
     reference: Tensor | None,
     tokens: int,
 ) -> dict[str, float]:
-    """The objective's own figures. `losses` and the `reference`'s are each example's summed ones."""
+    """The objective's own figures. `losses` and `reference` hold each example's summed loss."""
     objective = loaded.description.plugins.objective
     token_loss = losses.sum().item() / tokens
     if reference is not None:
@@ -296,7 +292,7 @@ def score(loaded: Loaded, scoring: Scoring, figures: Json, lines: list[Json]) ->
         line["response"] = completion.text
         for name, metric in scoring.metrics.items():
             line[name] = None
-            # A user's function may be slow, so it sees single rows only if their scores are written.
+            # A user's function may be slow, so it sees single rows only if they are written.
             if config.predictions or metric in BUILT_IN.values():
                 with suppress(
                     ArithmeticError, ValueError

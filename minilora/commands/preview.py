@@ -1,10 +1,8 @@
 """`preview`: what the model will see, and which of it it will learn. It reads no weights."""
 
 import json
-import math
 import os
 import sys
-from collections import Counter
 from itertools import chain, groupby, islice
 
 from minilora.chat.tokenizer import Tokenizer
@@ -16,8 +14,6 @@ from minilora.run.prepare import read_data
 from minilora.system.terminal import printable
 
 EXAMPLES_SHOWN = 3
-BARS = 8
-LONGEST_BAR = 40
 
 
 def preview(config: Config, plugins: Plugins) -> None:
@@ -33,7 +29,11 @@ def preview(config: Config, plugins: Plugins) -> None:
     for number, example in enumerate(islice(examples, EXAMPLES_SHOWN), 1):
         print(f"\n--- Example {number}: {len(example.ids)} tokens, {sum(example.trained)} trained")
         print(marked(example, description.tokenizer, colour))
-    print("\nTokens in an example:", *histogram(data.whole.lengths()), sep="\n")
+    lengths = sorted(data.whole.lengths())
+    print(
+        f"\nAn example has from {lengths[0]:,} to {lengths[-1]:,} tokens. Half have at most "
+        f"{lengths[len(lengths) // 2]:,}, and 95% at most {lengths[len(lengths) * 19 // 20]:,}."
+    )
 
 
 def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
@@ -51,15 +51,3 @@ def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
         result += opening + piece + closing if is_trained else piece
         start = end
     return result
-
-
-def histogram(lengths: list[int]) -> list[str]:
-    shortest = min(lengths)
-    width = (max(lengths) - shortest) // BARS + 1
-    counts = Counter((length - shortest) // width for length in lengths)
-    lines = []
-    for index in range(max(counts) + 1):
-        low = shortest + index * width
-        bar = "#" * math.ceil(LONGEST_BAR * counts[index] / max(counts.values()))
-        lines.append(f"{low:>7,} to {low + width - 1:<7,}{counts[index]:>8,} {bar}")
-    return lines

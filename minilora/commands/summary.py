@@ -170,9 +170,7 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
             with redirect_stderr(io.StringIO()):  # It would read as if of this run's rows.
                 found = rows_held_out(run, given, Plugins(family=loaded.description.plugins.family))
         except InputError:
-            note(
-                f"{run['folder']} has no held-out rows that can still be found, to score them again."
-            )
+            note("The earlier run has no held-out rows that can be found, to score them again.")
     if not all(world.gather(bool(found))):  # Another machine may not have the files.
         return {}
     assert run and found

@@ -124,11 +124,7 @@ def train_in(
     if not (plan.fits or given.max_length or given.row_limit):
         length = length_that_fits(plan, config, lengths)
         if length:
-            chose(
-                "length",
-                f"up to {length:,} tokens",
-                "longer rows do not fit, so all are read again",
-            )
+            chose("length", f"up to {length:,} tokens", "longer rows do not fit in memory")
             return train_in(folder, replace(given, row_limit=length), plugins, world, device)
     if config.dry_run and world.first:
         add_token_rows(model, description, data.training, progress)
@@ -177,7 +173,7 @@ def run_steps(
     folder: Folder | None,
     signals: list[int],
 ) -> None:
-    """Step to the end, or until a signal comes. Either way the checkpoint and the weights are saved."""
+    """Step to the end, or until a signal comes. Either way, the run is saved."""
     config = loaded.description.config
     history = progress["history"]
     scoring = plan.scoring
@@ -224,7 +220,7 @@ def run_steps(
             if state.incurable_overflows >= min(OVERFLOWS_TO_DIVERGE, hyper.steps):
                 raise divergence(state)
             if state.step == hyper.steps:
-                # If its loss was not finite, only a held-out loss can show that the weights are sound.
+                # If its loss was not finite, only a held-out loss can show the weights sound.
                 if record["loss"] is None:
                     if not data.held_out:
                         raise divergence(state)

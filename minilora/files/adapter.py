@@ -238,10 +238,8 @@ def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
     for name, ids in indices.items():
         check_names([model.EMBEDDING, "lm_head"], [name], "trainable_token_indices")
         path = "lm_head" if name == "lm_head" else model.EMBEDDING
-        if min(ids) < 0 or len(set(ids)) < len(ids):
-            raise ValueError("trainable_token_indices must be different ids, and none below 0")
-        if max(ids) >= model.vocab:
-            raise InputError(f"its vocabulary has {max(ids) + 1} rows, the model's {model.vocab}")
+        if len(set(ids).intersection(range(model.vocab))) < len(ids):
+            raise InputError(f"its tokens are not different ids in a vocabulary of {model.vocab}")
         if path == "lm_head" and model.tied and path + TOKEN_ROWS not in tensors:
             continue
         table = model.get_submodule(path)

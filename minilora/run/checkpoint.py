@@ -56,9 +56,9 @@ ORIGIN = ("settings", "data", "base", "adapter", "date", "dtype", "held_out", "s
 # What it means if such a part differs on a resume, and the remedy.
 CHANGES = {
     "settings": "its settings changed: {}. Drop those flags, and give any plug-ins as it had them",
-    "data": "its {} data changed: the files, the chat template or the tokenizer give other tokens. Restore them",
+    "data": "its {} data changed. Restore the files, the chat template and the tokenizer",
     "base": "its base model changed, in {}. Give the original as --model",
-    "adapter": "the adapter that it started from has changed. Put that one back, or give it as --adapter",
+    "adapter": "the adapter that it started from has changed. Give the original as --adapter",
 }
 CORRECTED = (
     "This run is from an older minilora, and its rows now give other tokens, so today's are used. "
@@ -205,7 +205,7 @@ def merit(evaluation: Json) -> tuple[float, float]:
 def past_run(weights: str | None) -> Json | None:
     """The progress of the run that this folder is, or is the best/ of. The run may still go on.
 
-    It also has the run's `folder`, the `stored` settings of its run.toml, and the `step` of `weights`.
+    It also has its `folder`, the `stored` settings of its run.toml, and the `step` of `weights`.
     """
     if not weights:
         return None

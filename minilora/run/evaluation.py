@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -66,7 +67,7 @@ def evaluate_means(
 
 @torch.no_grad()
 def example_sums(model: Decoder, examples: Sequence[Group], micro_tokens: int) -> Tensor:
-    """[examples, 3]: each one's summed loss, how many targets were the likeliest, and its targets."""
+    """[examples, 3]: the summed loss, the targets that were likeliest, and all targets."""
 
     def of_each_token(logits: Tensor, targets: Tensor) -> Tensor:
         losses = plain_losses(logits, targets)
@@ -76,7 +77,7 @@ def example_sums(model: Decoder, examples: Sequence[Group], micro_tokens: int) -
     sums = []
     with evaluating(model):
         for groups in some_at_a_time(examples):
-            found = {}  # Passes take the examples in another order, so each is known by its identity.
+            found = {}  # Passes change the examples' order, so each is known by its identity.
             for pass_examples, _ in ALONE.passes(groups, micro_tokens):
                 batch = make_batch(pass_examples, model.device)
                 values = map_logits(of_each_token, [model], batch).cpu().double()  # [targets, 3]
@@ -141,9 +142,7 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
         limit, reason = DEFAULT_NEW_TOKENS, "the default of --max-new-tokens"
     chose("metric", f"{' '.join(metrics)}, on greedy answers of up to {limit} tokens", reason)
     if longest > limit:
-        note(
-            "Warning: some references are longer than that, so their answers will be cut. Raise --max-new-tokens."
-        )
+        note("Warning: some references are longer, so answers will be cut. Raise --max-new-tokens.")
     return Scoring(questions, metrics, limit)
 
 
@@ -163,11 +162,8 @@ def answer_questions(
     own = loaded.complete(
         list(map(list, mine)), Sampling(scoring.max_new_tokens, batch_size=at_once)
     )
-    found = {}
-    for of_one_rank in world.gather(
-        list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))
-    ):
-        found.update(of_one_rank)
+    pairs = list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))
+    found = dict(chain(*world.gather(pairs)))
     answers = [
         Answer(prompt, found[prompt].final, reference, references[prompt])
         for prompt, reference in asked

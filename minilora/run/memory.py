@@ -101,7 +101,7 @@ class Footprint:
         self.whole_logits = True
 
     def kept_in_a_pass(self, examples: list[Example]) -> tuple[list[float], float, float, float]:
-        """The bytes that each layer keeps, and those of an input, the masks and a layer's scores."""
+        """The bytes that each layer keeps, and those of its input, the masks and its scores."""
         model = self.model
         ids, paths = share_prefixes(list(map(input_ids, examples)))
         slots = rounded_up(len(ids), self.kind)
@@ -176,9 +176,7 @@ def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, flo
                 few, more = (saved_bytes(model, twin, slots, master) for slots in (8, 16))
                 by_kind[kind] = ((more - few) / 8, 2 * few - more)
             except Exception:  # A custom forward may need real values, as .item() does.
-                note(
-                    "A custom layer cannot run on the meta device, so its activations are only guessed."
-                )
+                note("A custom layer cannot run on meta, so its activations are only guessed.")
                 usual_width = 5 * model.sizes.hidden + 3 * model.sizes.mlp
                 by_kind[kind] = (usual_width * model.dtype.itemsize, 0)
         result.append(by_kind[kind])
@@ -217,7 +215,7 @@ def saved_bytes(model: Decoder, layer: nn.Module, slots: int, master: torch.dtyp
 def kept_by_attention(
     paths: list[list[int]], model: Decoder, pattern: AttentionPattern
 ) -> tuple[float, float, float]:
-    """The bytes that each layer keeps, of the masks that layers share, and of one layer's scores."""
+    """The bytes that a layer keeps, those of the masks that layers share, and of its scores."""
     sizes = model.sizes
     slots = 1 + max(path[-1] for path in paths)
     longest = max(len(path) for path in paths)

@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import zip_longest
 from statistics import fmean
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 from minilora.errors import InputError, did_you_mean
 from minilora.files.record import plugin_name
@@ -116,9 +116,8 @@ BUILT_IN: dict[str, Metric] = {
 
 def call_function(function: Function, answers: list[Answer]) -> float:
     score = function([one.response for one in answers], [one.reference for one in answers])
-    with suppress(TypeError, ValueError, RuntimeError):  # An array of several values raises these.
-        if isinstance(score, SupportsFloat):
-            return float(score)
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError):
+        return score.__float__()  # Unlike float(), this takes no text.
     raise InputError(
         f"The metric {plugin_name(function)} returned a {type(score).__name__}. It must return "
         "one number for all rows."

@@ -29,7 +29,6 @@ from minilora.core.lora import LoRALinear
 from minilora.core.quant import QuantLinear
 from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
-from minilora.data.rows import listed
 from minilora.errors import InputError
 from minilora.files.adapter import adapter_fingerprints
 from minilora.files.peft_config import read_adapter_config
@@ -78,7 +77,7 @@ def read_data(
     training: bool = True,
     keeps_text: bool = False,
 ) -> tuple[Description, Datasets]:
-    """The examples of a run, which also decide its format. `preview` and `evaluate` call this too."""
+    """A run's examples, which also decide its format. `preview` and `evaluate` call this too."""
     check_objective(config, plugins)
     files = open_training_files(config, plugins.objective)
     config = with_metric(config, plugins, files.shapes)
@@ -170,8 +169,9 @@ def check_objective(config: Config, plugins: Plugins) -> None:
         raise InputError("--objective dpo is set, but a plug-in is the objective. Drop one.")
     elif config.text_template or not config.data:
         raise InputError(
-            "--objective dpo needs a prompt and two answers. Give rows with `chosen` and `rejected` "
-            "as --data, and no --text-template: if an adapter brings one, give it an empty text."
+            "--objective dpo needs a prompt and two answers. Give rows with `chosen` and "
+            "`rejected` as --data, and no --text-template: if an adapter brings one, give it an "
+            "empty text."
         )
     else:
         chose(
@@ -239,7 +239,7 @@ def hyperparameters(config: Config, groups: int) -> Hyperparameters:
         raise InputError(f"--epochs {config.epochs:g} rounds to no step. Give more, or --steps 1.")
     chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
     if config.warmup > steps:
-        note(f"Warning: --warmup is {config.warmup} steps, so the rate never reaches --lr.")
+        note("Warning: --warmup is longer than the run, so the rate never reaches --lr.")
     return Hyperparameters(
         steps=steps,
         batch_size=config.batch_size,
@@ -292,22 +292,16 @@ def check_same_linears(model: Decoder, config: Config) -> None:
 
 def unfreeze(model: Decoder, names: Sequence[str]) -> None:
     """Train whole the modules whose paths end in one of `names`. A tied pair trains as one."""
-    modules = {}
-    for path, module in outer_modules(model):
-        if path and not path.endswith(".base") and list(module.parameters()):
-            modules[path] = module
+    modules = {path: one for path, one in outer_modules(model) if path and list(one.parameters())}
     check_names([*modules, "all"], names, "--unfreeze")
-    chosen = tuple(f"{path}." for path in modules if "all" in names or ends_in(path, names))
     for path, module in modules.items():
-        if not f"{path}.".startswith(chosen):
-            continue
-        if isinstance(module, LoRALinear | TrainedTokens):
-            raise InputError(
-                f"{path} has an adapter and is in --unfreeze too. Take it out of one of them; "
-                "a full fine-tune is --targets none --unfreeze all."
-            )
-        for param in module.parameters(recurse=False):
-            param.requires_grad_(True)
+        if "all" in names or ends_in(path, names):
+            if any(isinstance(inner, LoRALinear | TrainedTokens) for inner in module.modules()):
+                raise InputError(
+                    f"{path} has an adapter and is in --unfreeze too. Take it out of one of them; "
+                    "a full fine-tune is --targets none --unfreeze all."
+                )
+            module.requires_grad_(True)
 
 
 def check_combination(model: Decoder, description: Description, device: Device) -> None:
@@ -341,9 +335,7 @@ def check_combination(model: Decoder, description: Description, device: Device) 
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
     if plugins.layer and any(type(layer) is LoRALinear for layer in layers):
-        note(
-            f"{plugins.layer.__name__} cannot be built without weights, so it is planned as plain LoRA."
-        )
+        note("The custom layer cannot be built without weights, so it is planned as plain LoRA.")
 
 
 LIKE_A_CONTROL_TOKEN = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<mask>|<2mass>|\[@BOS@\]")
@@ -389,12 +381,10 @@ def add_token_rows(
         )
     if new:
         chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
-        used = examples.used_ids()
-        absent = [tokenizer.decode([token]) for token in new if token not in used]
-        if absent:
-            note(f"The new tokens {listed(absent)} are in no training example, so are not learnt.")
+        if not examples.used_ids().issuperset(new):
+            note("Some of the new tokens are in no training example, so those are not learnt.")
         spelt = {tokenizer.decode([token]) for token in new} - tokenizer.special.keys()
-        for text in sorted(filter(LIKE_A_CONTROL_TOKEN.fullmatch, spelt)):
+        for text in filter(LIKE_A_CONTROL_TOKEN.fullmatch, spelt):
             note(
                 f"llama.cpp and Ollama take {text} for a control token by its spelling, and leave "
                 "it out of every answer. To serve it there, spell it like <cmd>."
@@ -427,9 +417,7 @@ def finish_loading(
     if progress["untrained"]:
         plan.footprint.train_tokens()
     if progress["untrained"] or "objective" in plan.footprint.fixed:
-        note(
-            "The loaded run needs more memory than could be seen beforehand, so it is planned again."
-        )
+        note("The loaded run needs more memory than could be foreseen, so it is planned again.")
         choose_split(plan, description.config, progress["split"])
         check_fits(plan, description, device)
     model.checkpointing = plan.recomputed / plan.layers
@@ -490,9 +478,7 @@ def choose_optimizer(loaded: Loaded, has_token_rows: bool) -> torch.optim.Optimi
             "hold those. Make them parameters of a custom layer."
         )
     if len(stepped) < len(params):
-        note(
-            f"Warning: {plugin_name(make)} leaves out {len(params) - len(stepped):,} tensors. They stay as they are."
-        )
+        note(f"Warning: {plugin_name(make)} leaves out some tensors. They stay as they are.")
     return optimizer
 
 

@@ -51,9 +51,7 @@ def choose_device(requested: str, planning: bool = False) -> Device:
         reason = "torch sees no GPU" if name == "cpu" else "torch sees a GPU"
         hidden_on_purpose = "CUDA_VISIBLE_DEVICES" in os.environ and torch.version.cuda
         if name == "cpu" and shutil.which("nvidia-smi") and not hidden_on_purpose:
-            note(
-                f"Warning: nvidia-smi is here, but torch {torch.__version__} sees no GPU. {OTHER_BUILD}"
-            )
+            note(f"Warning: nvidia-smi is here, but torch sees no GPU. {OTHER_BUILD}")
     if not re.fullmatch(r"cpu|mps|cuda(:\d{1,9})?", name):
         guess = did_you_mean(name, ["auto", "cpu", "cuda", "mps", *CARDS])
         raise InputError(f"--device {requested} is unknown. {guess}Use cpu, cuda, cuda:N or mps.")

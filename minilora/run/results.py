@@ -37,7 +37,7 @@ Trained with minilora. Try it with `minilora generate {option} FOLDER`.
 # The settings that a card lists. It is meant for the Hub, so it holds no path.
 ON_THE_CARD = (
     *("objective", "rank", "alpha", "dropout", "targets", "layers", "unfreeze", "quant"),
-    *("optimizer", "lr", "schedule", "batch_size", "plugins"),
+    *("optimizer", "lr", "schedule", "batch_size"),
 )
 # All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.
 MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
@@ -115,6 +115,7 @@ def model_card(loaded: Loaded, progress: Json) -> str:
         "Base model": base,
         "Data": files or "minilora's bundled, model-written sample",
         **{name: getattr(config, name) for name in ON_THE_CARD},
+        **(config.plugins or {}),
         "Weights": f"after step {step:,}, in {progress['dtype']}",
         "Held out": figures_text(held_out_figures(history, step)),
     }
@@ -130,8 +131,7 @@ def model_card(loaded: Loaded, progress: Json) -> str:
 
 
 def as_text(value: object) -> str:
-    if isinstance(value, dict):
-        value = [f"{kind} {name}" for kind, name in value.items()]
+
     if isinstance(value, list | tuple):
         value = ", ".join(map(str, value))
     return MARKUP.sub(lambda found: f"&#{ord(found[0])};", str(value))
