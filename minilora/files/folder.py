@@ -345,6 +345,7 @@ def claim(
         for part in ("", names.BEST, names.NEXT, f"{names.NEXT}/best"):
             if source and Path(source) == path.resolve() / part:
                 raise InputError(f"--output {path} would replace {source}. Choose another folder.")
+    finish_last_save(path / names.BEST)  # Another command may have had that as its output.
     with hold(path) as folder:
         unfinished = folder.replacement().results()
         earlier = folder.results() or unfinished

@@ -302,8 +302,8 @@ def checked(name: str, value: Any, where: str) -> Any:
         return value if value in words else OPTIONS[name].metadata["parse"](value)
     except MustBe as refusal:
         wanted = " or ".join([*refusal.args, *words])
-        message = f"{where} is {value!r:.300}, but must be {wanted}. "
-        raise InputError(message + did_you_mean(str(value), words)) from None
+        guess = did_you_mean(str(value), words)
+        raise InputError(f"{where} is {value!r:.300}. {guess}It must be {wanted}.") from None
 
 
 def check_all(values: Json, source: object, allowed: Sequence[str] = tuple(OPTIONS)) -> Json:

@@ -119,7 +119,7 @@ def lora_settings(folder: Path, peft: Json, record: Json, given: Json) -> Json:
         if given.get(name, stored[name]) != stored[name]:
             raise InputError(
                 f"{flag(name)} is {given[name]}, but the adapter in {folder} has {stored[name]:g}, "
-                "and training starts from it. Drop the flag."
+                f"and training starts from it. Drop {flag(name)}."
             )
     stored |= {"dropout": peft.get("lora_dropout"), "targets": peft.get("target_modules")}
     return check_all(stored, folder / "adapter_config.json")

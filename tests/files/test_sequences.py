@@ -147,7 +147,7 @@ class User:
         mode = self.rng.choice([None, "overwrite", "overwrite", "resume", "resume"])
         target = folder / "best" if name == "merge" and self.rng.random() < 0.2 else folder
         run = functools.partial(getattr(self, name), target, mode)
-        cut_short = is_moving(folder) or is_moving(target)
+        cut_short = is_moving(folder) or is_moving(folder / "best")
         before, had_result = tiny.contents(folder), self.whole_results(folder)
         status = self.killed(run, folder) if self.rng.random() < 0.25 else run()
         said = self.capsys.readouterr().err

@@ -24,7 +24,7 @@ COMMANDS = ["train", "evaluate", "compare", "generate", "merge", "preview"]
         ("train opt-125m", "follows no flag"),
         ("train", "Add --model"),
         ("train --quant nf44", "Did you mean nf4?"),
-        ("train --rank 0", "--rank is '0', but must be a whole number from 1 to 4,096"),
+        ("train --rank 0", "--rank is '0'. It must be a whole number from 1 to 4,096"),
         ("train --rank 1.5", "whole number"),
         ("train --lr nan", "--lr is 'nan'"),
         ("train --lr inf", "--lr is 'inf'"),
@@ -90,7 +90,7 @@ def test_a_flag_a_file_and_a_call_refuse_alike(refused, tmp_path, name, value):
     with pytest.raises(minilora.InputError) as error:
         minilora.train(**{name: value})
     messages = [refused("train", **{name: value}), refused("train", "a.toml"), str(error.value)]
-    assert len({message.split("but must be")[1].strip() for message in messages}) == 1
+    assert len({message.split("It must be")[1].strip() for message in messages}) == 1
 
 
 @pytest.mark.parametrize("command", COMMANDS)
