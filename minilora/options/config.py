@@ -285,9 +285,9 @@ def options_of(command: str) -> list[str]:
 
 def words_of(name: str) -> list[str]:
     """The fixed words that an option takes, such as auto. They stand in a Literal in its type."""
-    members = get_args(OPTIONS[name].type)
-    inside = [one for member in members for one in get_args(member) or [member]]
-    return [one for one in inside if isinstance(one, str)]
+    hint = OPTIONS[name].type
+    members = [hint, *get_args(hint)]
+    return [one for member in members for one in get_args(member) if isinstance(one, str)]
 
 
 def shown_default(name: str) -> str:
