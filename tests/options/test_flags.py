@@ -129,3 +129,17 @@ def test_a_printed_command_starts_as_this_one_did(cli, model, data, monkeypatch,
     printed = shlex.split(cli("train", *words, plugins=plugins).out.splitlines()[-1])
     assert printed[: len(expected)] == expected
     assert cli("generate", *printed[len(expected) :], max_new_tokens=1).out
+
+
+def test_resume_takes_the_new_place_of_each_file_from_its_flag(train, cli, at_step, copy, tmp_path):
+    base = copy()
+    start = train(model=base, system="Hi.")
+    flags = {"model": base, "tokenizer": base, "adapter": start, "eval_fraction": 0.2}
+    whole = train(**flags)
+    at_step(2, tiny.stop)
+    run = train(status=1, **flags)
+    base, start = base.rename(tmp_path / "base"), start.rename(tmp_path / "start")
+    assert "add its flag" in cli("train", output=run, resume=True, status=2).err
+    places = {"model": base, "tokenizer": base, "adapter": start}
+    cli("train", output=run, resume=True, chat_template=start / "format.jinja", **places)
+    tiny.assert_same_run(whole, run)
