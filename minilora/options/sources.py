@@ -145,8 +145,8 @@ def from_run(given: Json) -> Json:
     return stored
 
 
-# SHIM: this whole function
 def check_still_there(what: str, value: str | tuple[str, ...] | None, if_moved: str) -> None:
+    # SHIM: this whole function
     for path in as_list(value or ()):
         if os.path.isabs(path) and not os.path.exists(path):
             raise InputError(f"The run's {what}, {path}, is gone. If it has moved, {if_moved}.")
