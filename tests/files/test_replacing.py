@@ -13,7 +13,7 @@ import tiny
 from tiny import assert_same_run
 
 import minilora
-from minilora.formats import merged
+from minilora.files import merged
 
 OLD = {"add_tokens": "<new>", "eval_fraction": 0.2, "steps": 2}
 NEW = {"rank": 2, "eval_fraction": 0.2, "eval_every": 2}

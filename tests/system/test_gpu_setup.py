@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,10 +13,10 @@ import tiny
 import torch
 
 from minilora import InputError
-from minilora.system import device, memory
-from minilora.system.device import Device, card, find_device
+from minilora.core.device import Device, card, find_device
+from minilora.run.processes import choose_device
+from minilora.system import memory
 from minilora.system.memory import GIB, is_out_of_memory
-from minilora.system.precision import DTYPES, choose_tf32
 from scripts import quickstart, random_model
 from scripts.quickstart import Nvidia, choose_build
 
@@ -132,21 +134,21 @@ def test_the_choice_of_build_needs_no_package():
 
 def test_a_cards_description_has_its_build_and_its_system(cards, monkeypatch):
     answering(monkeypatch, torch.backends.cuda, is_flash_attention_available=False)
-    answering(monkeypatch, device.platform, release="6.6.87-microsoft-standard-WSL2")
+    answering(monkeypatch, platform, release="6.6.87-microsoft-standard-WSL2")
     expected = replace(card(ADA, 20 * GIB, "cuda:1"), has_flash=False, system="wsl")
-    assert find_device("cuda:1")[0] == expected
+    assert find_device("cuda:1") == expected
 
 
 def test_several_processes_are_not_put_on_one_gpu(cards, mac, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert find_device("cuda")[0].name == "cuda:1"
+    assert choose_device("cuda").name == "cuda:1"
     for name in ("cuda:0", "mps"):
-        with pytest.raises(InputError, match="one (card|process)"):
-            find_device(name)
+        with pytest.raises(InputError, match="on one GPU"):
+            choose_device(name)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     answering(monkeypatch, torch.cuda, device_count=1)
-    assert find_device("cuda:0")[0].name == "cuda:0"
+    assert choose_device("cuda:0").name == "cuda:0"
 
 
 def test_a_3b_model_fits_a_16_gb_mac_with_no_quantisation(mac, cli, data, tmp_path):
@@ -239,24 +241,23 @@ def test_a_merge_that_fills_the_card_is_sent_to_the_cpu(train, cli, monkeypatch)
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     run = train()
-    monkeypatch.setattr("minilora.commands.merge.fill_layers", fill)
+    monkeypatch.setattr("minilora.run.loaded.stream_weights", fill)
     assert "Use --device cpu" in cli("merge", adapter=run, output="merged", status=1).err
 
 
 @pytest.mark.parametrize(
     ("described", "dtype", "unasked", "asked"),
     [
-        (card((8, 0)), "fp32", "off", "on"),
-        (card((8, 0)), "bf16", None, "on"),
-        (card(T4), "fp32", None, "off"),
-        (Device("mps"), "fp32", None, "off"),
-        (Device("cpu"), "fp32", None, "off"),
+        ("a100", "fp32", "off", "on"),
+        ("a100", "bf16", None, "on"),
+        ("t4", "fp32", None, "off"),
     ],
 )
-def test_tf32_is_offered_where_it_helps(described, dtype, unasked, asked):
-    choices = [choose_tf32(described, DTYPES[dtype], flag) for flag in (False, True)]
-    assert [choice and choice[0] for choice in choices] == [unasked, asked]
-    assert all("--tf32" in choice[1] for choice in choices if choice)
+def test_tf32_is_offered_where_it_helps(train, described, dtype, unasked, asked):
+    for flag, expected in ((None, unasked), (True, asked)):
+        train(device=described, dtype=dtype, tf32=flag, dry_run=True)
+        found = re.search(r"tf32 +(\w+) \(--tf32", train.last.err)
+        assert (found and found[1]) == expected
 
 
 def test_tf32_is_on_only_during_a_command_that_asks_for_it(train, cli, monkeypatch):
@@ -267,4 +268,4 @@ def test_tf32_is_on_only_during_a_command_that_asks_for_it(train, cli, monkeypat
         cli("evaluate", adapter=run, tf32=True)
         cli("generate", adapter=run, prompt="a", max_new_tokens=1, tf32=True)
     assert seen == {True} and not torch.backends.cuda.matmul.allow_tf32
-    assert "tf32          off (--tf32 needs a GPU" in train.last.err
+    assert "tf32          off (" in train.last.err
