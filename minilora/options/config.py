@@ -285,9 +285,9 @@ def options_of(command: str) -> list[str]:
 
 def words_of(name: str) -> list[str]:
     """The fixed words that an option takes, such as auto. They stand in a Literal in its type."""
-    members = get_args(OPTIONS[name].type)
-    inside = [one for member in members for one in get_args(member) or [member]]
-    return [one for one in inside if isinstance(one, str)]
+    hint = OPTIONS[name].type
+    members = [hint, *get_args(hint)]
+    return [one for member in members for one in get_args(member) if isinstance(one, str)]
 
 
 def shown_default(name: str) -> str:
@@ -302,8 +302,8 @@ def checked(name: str, value: Any, where: str) -> Any:
         return value if value in words else OPTIONS[name].metadata["parse"](value)
     except MustBe as refusal:
         wanted = " or ".join([*refusal.args, *words])
-        message = f"{where} is {value!r:.300}, but must be {wanted}. "
-        raise InputError(message + did_you_mean(str(value), words)) from None
+        guess = did_you_mean(str(value), words)
+        raise InputError(f"{where} is {value!r:.300}. {guess}It must be {wanted}.") from None
 
 
 def check_all(values: Json, source: object, allowed: Sequence[str] = tuple(OPTIONS)) -> Json:

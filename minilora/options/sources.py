@@ -2,7 +2,9 @@
 
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from minilora.chat.built_in import NAMED_FORMATS
@@ -35,6 +37,12 @@ def resolve(given: Json, training: bool = False, own_objective: bool = False) ->
     """`given` holds the checked flags and TOML keys. The result's `model` is located."""
     stored_run = from_run(given) if given.get("resume") else {}
     given = stored_run | given
+    # If a run's base or its starting adapter has moved, so has what lay in that folder.
+    for source, name in product(("model", "adapter"), ("tokenizer", "chat_template")):
+        with suppress(KeyError, ValueError):  # One of them is not set, or it lay elsewhere.
+            moved = Path(given[source], Path(given[name]).relative_to(stored_run[source]))
+            if moved.exists():
+                given[name] = str(moved.resolve())
     if given.get("adapter"):
         folder = locate_adapter(given["adapter"])
         finish_last_save(folder)
@@ -116,7 +124,7 @@ def lora_settings(folder: Path, peft: Json, record: Json, given: Json) -> Json:
         if given.get(name, stored[name]) != stored[name]:
             raise InputError(
                 f"{flag(name)} is {given[name]}, but the adapter in {folder} has {stored[name]:g}, "
-                "and training starts from it. Drop the flag."
+                f"and training starts from it. Drop {flag(name)}."
             )
     stored |= {"dropout": peft.get("lora_dropout"), "targets": peft.get("target_modules")}
     return check_all(stored, folder / "adapter_config.json")

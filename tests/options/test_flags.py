@@ -24,7 +24,7 @@ COMMANDS = ["train", "evaluate", "compare", "generate", "merge", "preview"]
         ("train opt-125m", "follows no flag"),
         ("train", "Add --model"),
         ("train --quant nf44", "Did you mean nf4?"),
-        ("train --rank 0", "--rank is '0', but must be a whole number from 1 to 4,096"),
+        ("train --rank 0", "--rank is '0'. It must be a whole number from 1 to 4,096"),
         ("train --rank 1.5", "whole number"),
         ("train --lr nan", "--lr is 'nan'"),
         ("train --lr inf", "--lr is 'inf'"),
@@ -90,7 +90,7 @@ def test_a_flag_a_file_and_a_call_refuse_alike(refused, tmp_path, name, value):
     with pytest.raises(minilora.InputError) as error:
         minilora.train(**{name: value})
     messages = [refused("train", **{name: value}), refused("train", "a.toml"), str(error.value)]
-    assert len({message.split("but must be")[1].strip() for message in messages}) == 1
+    assert len({message.split("It must be")[1].strip() for message in messages}) == 1
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -129,3 +129,17 @@ def test_a_printed_command_starts_as_this_one_did(cli, model, data, monkeypatch,
     printed = shlex.split(cli("train", *words, plugins=plugins).out.splitlines()[-1])
     assert printed[: len(expected)] == expected
     assert cli("generate", *printed[len(expected) :], max_new_tokens=1).out
+
+
+def test_resume_takes_the_new_place_of_each_file_from_its_flag(train, cli, at_step, copy, tmp_path):
+    base = copy()
+    start = train(model=base, system="Hi.")
+    flags = {"model": base, "tokenizer": base, "adapter": start, "eval_fraction": 0.2}
+    whole = train(**flags)
+    at_step(2, tiny.stop)
+    run = train(status=1, **flags)
+    base, start = base.rename(tmp_path / "base"), start.rename(tmp_path / "start")
+    assert "add its flag" in cli("train", output=run, resume=True, status=2).err
+    places = {"model": base, "tokenizer": base, "adapter": start}
+    cli("train", output=run, resume=True, chat_template=start / "format.jinja", **places)
+    tiny.assert_same_run(whole, run)
