@@ -9,7 +9,15 @@ import tiny
 import minilora
 from minilora.cli import COMMANDS
 from minilora.data import dialects
-from minilora.options.config import ALL, OPTIONS, STORED_ONLY, flag, options_of, shown_default, words_of
+from minilora.options.config import (
+    ALL,
+    OPTIONS,
+    STORED_ONLY,
+    flag,
+    options_of,
+    shown_default,
+    words_of,
+)
 from minilora.run.processes import CARDS
 from minilora.system.hub import ALIASES
 
