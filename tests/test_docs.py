@@ -145,7 +145,6 @@ def test_each_example_of_a_row_is_read(preview):
         '{"conversation": [{"human": "Q", "assistant": "A"}]}',
         '{"conversation": [["Q", "A"]]}',
     ],
-    ids="bare TRL ShareGPT Alpaca Dolly OpenOrca Gemini Bedrock pairs lists".split(),
 )
 def test_each_dialect_that_the_docs_name_is_the_same_chat(preview, row):
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
