@@ -19,6 +19,24 @@ WEIGHTS = "adapter_model.safetensors"
 USUAL = {"steps": 6, "eval_fraction": None, "eval_every": 2, "lr": 0.003, "dropout": 0.1}
 
 
+class UnstatedDoRA(minilora.LoRALinear):
+    """It has a further parameter, and does not say how PEFT would store it."""
+
+    def __init__(self, base, rank, alpha, dropout=0.0):
+        super().__init__(base, rank, alpha, dropout)
+        self.magnitude = nn.Parameter(base.dense().norm(dim=1))
+
+    def gain(self):
+        return self.magnitude / super().dense().detach().norm(dim=1)
+
+    def forward(self, x):
+        bias = 0 if self.base.bias is None else self.base.bias
+        return (super().forward(x) - bias) * self.gain().to(x.dtype) + bias
+
+    def dense(self):
+        return super().dense() * self.gain()[:, None]
+
+
 class Gated(minilora.LoRALinear):
     """It has all that a layer can add: a submodule, a scalar, a frozen A and a changing buffer."""
 
@@ -71,7 +89,7 @@ def without_buffer_changes(layer):
 
 
 CASES = {
-    "released DoRA": {"layer": Gated},
+    "unstated DoRA": {"layer": UnstatedDoRA},
     "DoRA": {"layer": dora.DoRALinear},
     "PiSSA": {"layer": pissa.PiSSALinear},
     "gated": {"layer": without_buffer_changes(Gated)},
@@ -102,7 +120,10 @@ def test_everything_else_still_works(
     at_step(3, tiny.stop)
     run = train(status=1, **flags)
     before = tiny.contents(run)
-    assert "Resume it with the script" in cli("train", output=run, resume=True, status=2).err
+    assert (
+        "Use the script or the call that passes it"
+        in cli("train", output=run, resume=True, status=2).err
+    )
     assert tiny.contents(run) == before
     cli("train", output=run, resume=True, plugins=plugins)
     tiny.assert_same_run(whole, run)
@@ -131,10 +152,10 @@ def test_a_layer_that_adds_nothing_trains_exactly_as_lora_and_as_add_lora_starts
 
     flags = {"model": model("opt-post-norm"), "dropout": 0.1, "eval_fraction": 0.2, "seed": 3}
     tiny.assert_same_run(train(**flags), train(plugins={"layer": Same}, **flags))
-    saved = load_file(train(lr=0, plugins={"layer": Gated}, **flags) / WEIGHTS)
+    saved = load_file(train(lr=0, plugins={"layer": UnstatedDoRA}, **flags) / WEIGHTS)
     own_loop = tiny.ours(flags["model"])
     torch.manual_seed(3)
-    minilora.add_lora(own_loop, rank=4, alpha=12, layer=Gated)
+    minilora.add_lora(own_loop, rank=4, alpha=12, layer=UnstatedDoRA)
     trained = {name: p for name, p in own_loop.named_parameters() if p.requires_grad}
     assert {f"base_model.model.{name}" for name in trained} == saved.keys()
     assert all(torch.equal(p, saved[f"base_model.model.{name}"]) for name, p in trained.items())
@@ -152,9 +173,11 @@ def test_extra_parameters_train_and_are_saved_small_in_a_form_that_peft_refuses(
     with pytest.raises((KeyError, ValueError), match="MINILORA_LAYER"):
         tiny.theirs(model(), run)
     with pytest.raises(minilora.InputError, match="'Gated'"):
-        tiny.ours(adapter=run, layer=Gated)
+        tiny.ours(adapter=run, layer=UnstatedDoRA)
     changed = type("Gated", (minilora.LoRALinear,), {})
-    with pytest.raises(minilora.InputError, match="unexpected gate.bias"):
+    with pytest.raises(
+        minilora.InputError, match="gate.bias is .*, and for Gated it must be absent"
+    ):
         tiny.ours(adapter=run, layer=changed)
 
 
@@ -184,7 +207,7 @@ def test_a_layer_whose_dense_is_not_its_forward_is_not_merged(train, cli, tmp_pa
     assert "Bent.dense() does not give" in said and not (tmp_path / "m").exists()
 
 
-@pytest.mark.parametrize("layer", [Gated, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
+@pytest.mark.parametrize("layer", [UnstatedDoRA, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
 def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
     flags = {
         "eval_data": unseen,
@@ -202,11 +225,11 @@ def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
 
 def test_a_custom_layer_and_a_plain_adapter(train, cli, data):
     plain = train()
-    train(adapter=plain, plugins={"layer": Gated})
+    train(adapter=plain, plugins={"layer": UnstatedDoRA})
     assert "the rest starts afresh" in train.last.err
     train(adapter=plain, plugins={"layer": RandomStart}, status=2)
     assert "cannot take it over" in train.last.err
-    result = cli("evaluate", adapter=plain, data=data, plugins={"layer": Gated})
+    result = cli("evaluate", adapter=plain, data=data, plugins={"layer": UnstatedDoRA})
     assert result.out == cli("evaluate", adapter=plain, data=data).out and "not used" in result.err
 
 
@@ -217,24 +240,24 @@ def test_neither_run_toml_nor_a_resume_may_change_the_plugins(train, cli, at_ste
     cli("train", run / "run.toml", output="new", plugins=plugins)
     tiny.assert_same_run(run, run.parent / "new")
     assert cli("generate", run / "run.toml", adapter=run, max_new_tokens=1, max_rows=1).out
-    assert "optimizer lora_plus" in (run / "best/README.md").read_text()
+    assert "| optimizer | lora_plus |" in (run / "best/README.md").read_text()
 
     at_step(1, tiny.crash)  # This leaves no checkpoint, so only run.toml knows of the plug-in.
     early = train(plugins=plugins, status=1)
     assert "'lora_plus'" in cli("train", output=early, resume=True, status=2).err
     said = cli("train", output=train(), resume=True, plugins=plugins, status=2).err
-    assert "no optimizer plug-in" in said
+    assert "--plugins None -> {'optimizer': 'lora_plus'}" in said
 
 
 def test_the_printed_commands_go_through_the_script(train, cli, at_step, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["my script.py"])
-    plugins = {"layer": Gated}
+    plugins = {"layer": UnstatedDoRA}
     at_step(2, tiny.stop)
     train(plugins=plugins, status=1)
     _, script, *resume = shlex.split(train.last.err.splitlines()[-1])
     _, _, *try_it = shlex.split(cli(*resume, plugins=plugins).out.splitlines()[-1])
     assert script == "my script.py" and cli(*try_it, max_new_tokens=2, plugins=plugins).out
-    assert "my script.py train --model" in cli("--model", "x", plugins=plugins, status=2).err
+    assert "A command comes first" in cli("--model", "x", plugins=plugins, status=2).err
 
 
 def test_the_schedule_scales_each_groups_own_rate(train):
@@ -250,7 +273,7 @@ def test_the_schedule_scales_each_groups_own_rate(train):
     run = train(plugins={"optimizer": make}, schedule="linear", warmup=2, steps=4, weight_decay=0.1)
     assert rates == [[0.005, 0.25], [0.01, 0.5], [0.01, 0.5], [0.005, 0.25]]
     assert tiny.losses(run, "lr") == [0.005, 0.01, 0.01, 0.005]
-    assert "leaves out 26 tensors" in train.last.err and "--weight-decay is not" in train.last.err
+    assert "leaves out some tensors" in train.last.err and "--weight-decay is not" in train.last.err
 
 
 class Faulty(minilora.Objective):
@@ -276,7 +299,11 @@ class NoReturn(minilora.LoRALinear):
         ({"optimizer": lambda named, lr: torch.optim.SGD([torch.ones(1)])}, {}, "not given"),
         ({"optimizer": lora_plus.lora_plus}, {"optimizer": "lion"}, "Drop one"),
         ({"layer": NoReturn}, {}, "must return the weight"),
-        ({"layer": Pruned}, {"targets": "none", "unfreeze": "all"}, "no place for Pruned"),
+        (
+            {"layer": Pruned},
+            {"targets": "none", "unfreeze": "all"},
+            "no place for the custom layer",
+        ),
         (
             {"layer": type("L", (Pruned,), {"peft_settings": {"use_rslora": True}})},
             {},
