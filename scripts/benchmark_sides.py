@@ -61,7 +61,7 @@ def peak_bytes(device: str) -> int:
 def prepare(job: Json, folder: Path) -> Json:
     """The batches, a starting adapter, the work that minilora really does, and the matmul rate."""
     from minilora.core.batch import Example
-    from minilora.core.kernels import matmul
+    from minilora.fast.layers import matmul
 
     flags = [*job["flags"], *LOOP]
     (plan,) = command("train", *flags, "--dry-run")
@@ -89,13 +89,11 @@ def count_flops(base: str, batches: list, plan: Json, in_pairs: bool) -> int:
     """A product takes 2 for each weight in forward, 2 for its input, and 2 more if it trains."""
     from minilora.core.adapt import linear_paths
     from minilora.core.batch import input_ids, share_prefixes
-    from minilora.models.load import built_in_family, read_config, skeleton
-    from minilora.system.hub import Repo
+    from minilora.models.load import skeleton
+    from minilora.system.hub import download_model
     from minilora.training.distributed import World
 
-    repo = Repo(base)
-    config = read_config(repo)
-    model = skeleton(repo, config, built_in_family(repo, config))
+    model = skeleton(json.loads((download_model(base, None) / "config.json").read_bytes()))
     frozen = sum(model.get_parameter(f"{path}.weight").numel() for path in linear_paths(model))
     head = model.get_parameter("lm_head.weight").numel()
     attention_width = model.sizes.heads * model.sizes.head_dim * len(model.layers)
@@ -275,7 +273,6 @@ def prompt_batches(job: Json) -> list[list[list[int]]]:
 
 
 def minilora_generate(job: Json, folder: Path) -> Json:
-    from minilora.loading.loaded import complete
 
     from minilora import load
     from minilora.models.generate import Sampling
@@ -287,7 +284,7 @@ def minilora_generate(job: Json, folder: Path) -> Json:
     loaded = load(adapter=folder / "start", **vars(options))
     sampling = Sampling(NEW_TOKENS, batch_size=len(job["batches"][0]))
     prompts = [prompt for batch in prompt_batches(job) for prompt in batch]
-    seconds, answers = timed(lambda: list(complete(loaded, prompts, sampling)))
+    seconds, answers = timed(lambda: list(loaded.complete(prompts, sampling)))
     return {"seconds": seconds, "texts": [answer.text for answer in answers]}
 
 
