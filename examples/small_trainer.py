@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 from minilora.core.adapt import add_lora, trainable
 from minilora.core.batch import Example
@@ -28,18 +28,25 @@ def read_json(path: Path) -> dict:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
+def read_tokenizer(folder: Path):
+    spec = read_json(folder / "tokenizer.json")
+    if not spec:  # OPT has only GPT-2's two files.
+        merges = (folder / "merges.txt").read_text(encoding="utf-8").strip().split("\n")
+        merges = [line.split(" ") for line in merges if not line.startswith("#version")]
+        model = {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges}
+        splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        spec = {"version": "1.0", "model": model, "pre_tokenizer": splitter}
+    tokenizer = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x needs that
+
+
 def read_examples(path: Path, folder: Path, config: dict) -> list[Example]:
     """Each row is its prompt, then its completion and EOS. Only those two are trained."""
+    tokenizer = read_tokenizer(folder)
     about = read_json(folder / "special_tokens_map.json")
     about |= read_json(folder / "tokenizer_config.json")
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))  # It adds BOS by itself.
-        bos = []
-    else:
-        tokenizer = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
-        bos = [config["bos_token_id"]] if about.get("add_bos_token") else []
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    adds_bos = tokenizer.encode("").ids  # A tokenizer.json does so by itself.
+    bos = [config["bos_token_id"]] if about.get("add_bos_token") and not adds_bos else []
     named = about.get("eos_token") or ""
     eos = tokenizer.token_to_id(named["content"] if isinstance(named, dict) else named)
     eos = stop_ids(config)[0] if eos is None else eos
@@ -50,7 +57,7 @@ def read_examples(path: Path, folder: Path, config: dict) -> list[Example]:
         prompt = bos + tokenizer.encode(row["prompt"]).ids
         # The completion is encoded as what follows the prompt. If the two fuse into one token,
         # which generation could never produce, other text stands in for the prompt.
-        for before in (row["prompt"], "\n", "."):
+        for before in (row["prompt"], "\n", ".", "0"):
             start = tokenizer.encode(before).ids
             joined = tokenizer.encode(before + row["completion"]).ids
             if joined[: len(start)] == start:
@@ -64,9 +71,8 @@ def main(args: argparse.Namespace) -> None:
     folder = Path(args.model).resolve()
     base = str(folder) if folder.is_dir() else args.model
     if not folder.is_dir():
-        folder = Path(
-            snapshot_download(base, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
-        )
+        wanted = ["*.json", "merges.txt", "model*.safetensors"]
+        folder = Path(snapshot_download(base, allow_patterns=wanted))
         if not any(folder.glob("*.safetensors")):
             snapshot_download(base, allow_patterns="pytorch_model*.bin")
     config = read_json(folder / "config.json")

@@ -8,10 +8,14 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
-from minilora.core import attention, cache, kernels, quant, tiled_attention
-from minilora.core.device import Device, card, find_device
+from minilora.core import attention, cache
+from minilora.core.device import Device, card
+from minilora.fast import attention as tiled_attention
+from minilora.fast import layers
+from minilora.run import checkpoint
+from minilora.run.memory import BITS
+from minilora.run.processes import choose_device
 from minilora.system.memory import GIB
-from minilora.training import state
 from scripts import benchmark, check_device, random_model
 from scripts.checks import report, runs
 from scripts.checks.common import Bench, Check, Setting
@@ -26,7 +30,7 @@ def check(monkeypatch, capsys):
     """Runs the command with no network, on a narrower model. It returns the report."""
     monkeypatch.setitem(random_model.SHAPES, "135m", random_model.SHAPES["135m"] | NARROW)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
-    monkeypatch.setattr("minilora.system.device.cpu_has_bf16", lambda: False)
+    monkeypatch.setattr("minilora.core.device.cpu_has_bf16", lambda: False)
     monkeypatch.setattr(report.gc, "collect", lambda: None)
 
     def run(*words, status=0):
@@ -64,18 +68,18 @@ def scaled(function, factor=1.01):
 
 
 FAULTS = {
-    "SwiGLU's backward": (kernels.SwiGLU, "backward", scaled, "135m fp32 math int8"),
-    "the norm's backward": (kernels.Normalise, "backward", scaled, "135m fp32 math int8"),
+    "SwiGLU's backward": (layers.SwiGLU, "backward", scaled, "135m fp32 math int8"),
+    "the norm's backward": (layers.Normalise, "backward", scaled, "135m fp32 math int8"),
     "attention": (tiled_attention.TiledAttention, "backward", scaled, "135m fp32 tiled int8"),
     "dequantising": (
-        quant.FourBitLinear,
+        layers,
         "block_absmax",
         lambda real: lambda layer: 1.2 * real(layer),
         "135m fp32 math nf4",
     ),
     "generation": (cache, "attention", lambda real: lambda *a: 0.9 * real(*a), "math int8"),
-    "not a number": (kernels.SwiGLU, "backward", lambda f: scaled(f, torch.nan), "math int8"),
-    "resuming": (state, "restore_weights", lambda real: lambda *_: None, "run: fp32 int8"),
+    "not a number": (layers.SwiGLU, "backward", lambda f: scaled(f, torch.nan), "math int8"),
+    "resuming": (checkpoint, "restore_weights", lambda real: lambda *_: None, "run: fp32 int8"),
 }
 
 
@@ -131,7 +135,7 @@ def test_a_device_is_checked_in_all_that_it_can_run(device, dtypes, attentions):
         settings = [given["setting"] for given in of_kind if given]
         emulated = {"bf16"} if kind == "gradients" else set()
         assert {setting.dtype for setting in settings} == dtypes | emulated
-        assert {setting.quant for setting in settings} == {"none", *quant.BITS}
+        assert {setting.quant for setting in settings} == {"none", *BITS}
         named = {setting.attention for setting in settings} - {"auto"}
         assert named <= attentions and len(attentions - named) <= (kind != "gradients")
 
@@ -139,14 +143,12 @@ def test_a_device_is_checked_in_all_that_it_can_run(device, dtypes, attentions):
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", [Setting("fp32"), Setting("fp32", "auto", "nf4", ("--shard",))])
 def test_the_check_of_two_cards_passes_on_two_cpu_processes(tmp_path, setting):
-    assert "one process" in runs.check_two_processes(
-        Bench(find_device("cpu")[0], tmp_path), setting
-    )
+    assert "one process" in runs.check_two_processes(Bench(choose_device("cpu"), tmp_path), setting)
 
 
 @pytest.mark.slow
 def test_the_plan_and_the_speed_are_checked_beside_peft(capsys):
-    names = [check.name for check in all_checks(find_device("cpu")[0])]  # with this CPU's dtype
+    names = [check.name for check in all_checks(choose_device("cpu"))]  # with this CPU's dtype
     wanted = [name for name in names if name.startswith(("plan", "speed")) and "math" in name]
     assert check_device.main(["--device", "cpu", "--only", *wanted]) == 0
     assert "2 passed" in capsys.readouterr().out

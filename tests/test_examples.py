@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import minilora
 from examples import plain_trainer
 
-PLUGIN_EXAMPLES = ["dora", "pissa", "lora_plus", "distill", "dpo", "qwen2", "gemma3"]
+PLUGIN_EXAMPLES = ["dora", "pissa", "lora_plus", "distill", "dpo", "gemma3"]
 PLAIN = {"steps": 6, "batch_size": 4, "no_shuffle": True, "warmup": 0, "clip": 0, "lr": 0.003}
 PLAIN |= {"eval_fraction": 0, "device": "cpu", "dtype": "fp32", "output": "run"}
 
@@ -168,13 +168,3 @@ def test_dpo_is_its_equation_even_in_the_smallest_passes(script, model, preview,
     script("dpo", "train", adapter="start", data=data, micro_tokens=1, **PLAIN)
     assert tiny.losses(tmp_path / "run") == reference_losses(policy, examples, dpo_loss, size=8)
     assert tiny.losses(tmp_path / "run", "reward_accuracy")[-1] == 1
-
-
-def test_qwen2_trains_as_in_transformers(script, preview, data, tmp_path):
-    base = tiny.write_model(tmp_path / "qwen2", model_type="qwen2", tie_word_embeddings=True)
-    reference = tiny.peft_adapter(tmp_path / "start", base)
-    script("qwen2", "train", adapter="start", data=data, **PLAIN)
-    assert tiny.losses(tmp_path / "run") == reference_losses(reference, preview(data))
-    script("qwen2", "merge", adapter="run", output="merged", device="cpu")
-    tiny.assert_same_logits(tiny.theirs("merged"), tiny.theirs(base, "run"))
-    tiny.assert_same_logits(tiny.ours(adapter="run"), tiny.theirs(base, "run"))  # the built-in one

@@ -95,19 +95,19 @@ def test_qlora_in_bf16_learns(gemma, train):
     assert losses[-1] < 0.8 * losses[0]
 
 
-def test_a_gpu_without_bf16_gets_fp32_and_is_never_advised_fp16(gemma, model, cli):
-    flags = {"dry_run": True, "device": "t4", "dtype": "auto"}
+def test_a_gpu_without_bf16_gets_fp32_and_is_never_advised_fp16(gemma, model, cli, data):
+    flags = {"dry_run": True, "device": "t4", "dtype": "auto", "data": data}
     assert "overflows in fp16" in cli("train", model=gemma, plugins=PLUGINS, **flags).err
     assert "fp16 (this GPU lacks" in cli("train", model=model(), **flags).err
     said = cli("train", model=gemma, plugins=PLUGINS, max_memory=0.1, status=2, **flags).err
-    assert "No setting makes it fit" in said and "--dtype fp16" not in said
+    assert "In a new run, try" in said and "--dtype fp16" not in said
 
 
 def test_without_the_plug_in_the_error_leads_to_the_guide(gemma, refused):
     said = refused("train", model=gemma)
     assert "'gemma3_text' is not supported" in said and "examples/gemma3.py" in said
-    assert "docs/forking.md" in said and "'A new family'" in said
-    assert "\n## A new family" in (tiny.ROOT / "docs/forking.md").read_text(encoding="utf-8")
+    assert "docs/forking.md" in said
+    assert "gemma3.py" in (tiny.ROOT / "docs/forking.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

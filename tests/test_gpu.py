@@ -4,12 +4,13 @@ import pytest
 import tiny
 import torch
 
-from minilora.core.device import card, find_device
+from minilora.core.device import card
+from minilora.run.processes import choose_device
 from scripts.checks.common import Bench, Skipped
 from scripts.checks.listing import all_checks
 
 pytestmark = pytest.mark.gpu
-DEVICE = find_device("cuda")[0] if torch.cuda.is_available() else card((9, 0))
+DEVICE = choose_device("cuda") if torch.cuda.is_available() else card((9, 0))
 # Speed belongs in the benchmark.
 CHECKS = [check for check in all_checks(DEVICE) if not check.name.startswith("speed")]
 

@@ -1,4 +1,4 @@
-"""The direction of imports, and that core/ stands on its own."""
+"""The direction of imports, and that the trainer needs nothing from above it."""
 
 import ast
 import graphlib
@@ -16,16 +16,19 @@ LEVELS = [
     {"__init__", "__main__"},
     {"cli", "api"},
     {"commands"},
-    {"training"},
-    {"loading"},
+    {"run"},
     {"options"},
-    {"formats"},
-    {"models", "data"},
+    {"files"},
+    {"data"},
+    {"chat"},
     {"system"},
+    {"fast"},
+    {"training"},
+    {"models"},
     {"core"},
     {"errors"},
 ]
-SEE_THE_CONFIG = ("cli", "api", "commands.", "options.", "loading.", "training.setup.")
+TRAINER = ("core.", "models.", "training.", "errors")
 ORACLES = {"transformers", "peft", "trl", "accelerate", "datasets"}
 FILES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
@@ -33,9 +36,17 @@ FILES = {
 }
 
 
-def imports(module):
+def nodes_that_run(node):
+    """All of a tree, but for what stands under `if TYPE_CHECKING`."""
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from nodes_that_run(child)
+
+
+def imports(module, walk=nodes_that_run):
     """The full name of all that a module imports, anywhere in it."""
-    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+    for node in walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -44,9 +55,16 @@ def imports(module):
                 yield ".".join(filter(None, [*package, node.module, alias.name]))
 
 
-def own_imports(module):
-    names = [name.removeprefix("minilora.") for name in imports(module) if "minilora." in name]
-    return {name if name in FILES else name.rpartition(".")[0] for name in names}
+def own_imports(module, walk=nodes_that_run):
+    found = set()
+    for name in imports(module, walk):
+        if name.startswith("minilora."):
+            name = name.removeprefix("minilora.")
+            # It names a module, a folder, or something inside one of those.
+            outer = name.rpartition(".")[0]
+            candidates = (name, f"{name}.__init__", outer, f"{outer}.__init__", "__init__")
+            found.add(next(filter(FILES.__contains__, candidates)))
+    return found
 
 
 def level(module):
@@ -64,28 +82,20 @@ def test_imports_run_one_way_and_make_no_cycle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
-def test_options_stay_at_the_top():
-    for module, path in FILES.items():
-        if not module.startswith(SEE_THE_CONFIG):
-            assert not any(name.startswith("options") for name in own_imports(module)), module
-            assert not re.search(r"description\.config\b", path.read_text("utf-8")), module
-        if module.startswith("training.") and not module.startswith("training.setup."):
-            assert not any("setup" in name for name in own_imports(module)), module
-
-
-@pytest.mark.parametrize("module", [name for name in FILES if name.startswith("core.")])
-def test_the_core_never_prints_opens_a_file_or_names_a_flag(module):
-    allowed = sys.stdlib_module_names - {"os", "sys", "io", "pathlib"}
-    allowed |= {"torch", "bitsandbytes", "minilora"}
-    assert {name.split(".")[0] for name in imports(module)} <= allowed
+@pytest.mark.parametrize("module", [name for name in FILES if name.startswith(TRAINER)])
+def test_the_trainer_imports_only_itself_never_prints_and_never_names_fast_code(module):
+    allowed = sys.stdlib_module_names | {"torch", "bitsandbytes", "safetensors", "minilora"}
+    assert {name.split(".")[0] for name in imports(module, ast.walk)} <= allowed
+    assert all(other.startswith(TRAINER) for other in own_imports(module, ast.walk))
     source = FILES[module].read_text(encoding="utf-8")
-    assert not re.search(r"\b(print|open)\(|--[a-z]|from minilora", source)
+    assert not re.search(r"(from|import) minilora", source), "a copy may get another name"
+    assert not re.search(r"\bprint\(|\bfast/|\bfast\.\w|swap_in|[Tt]iled|[Ww]oven", source)
 
 
 ELSEWHERE = """
 import sys, torch
 from torch import nn
-from theirs.core import adapt, attention, batch, cache, loss, quant
+from theirs.core import adapt, attention, batch, cache, device, kernels, loss, peft, quant
 
 model = nn.Sequential(nn.Linear(7, 9), nn.ReLU(), nn.Linear(9, 5))
 x, y = torch.randn(2, 3, 7), torch.randn(2, 3, 5)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -26,10 +26,9 @@ def add_lora(
     layers: Iterable[int] | None = None,
 ) -> None:
     """Wrap the linears named by `targets` in `layer`, in place. `layers` limits it to those."""
-    are_numbers = all(isinstance(value, Real) for value in (rank, alpha, dropout))
-    if not (
-        are_numbers and rank in range(1, MAX_RANK + 1) and 0 < alpha < math.inf and 0 <= dropout < 1
-    ):
+    are_numbers = all(isinstance(value, Real) for value in (alpha, dropout))
+    has_rank = isinstance(rank, Integral) and 1 <= rank <= MAX_RANK
+    if not (has_rank and are_numbers and 0 < alpha < math.inf and 0 <= dropout < 1):
         raise InputError(
             f"add_lora: rank is {rank!r}, alpha is {alpha!r} and dropout is {dropout!r}. Give a "
             f"rank from 1 to {MAX_RANK}, an alpha above 0, and a dropout from 0 to below 1."
@@ -178,11 +177,8 @@ def outer_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
 
 def linear_paths(model: nn.Module) -> list[str]:
     """The linears that can be adapted or quantised, which is all of them but the head."""
-    paths = []
-    for path, module in outer_modules(model):
-        if hasattr(module, "in_features") and not path.startswith("lm_head"):
-            paths.append(path)
-    return paths
+    paths = [path for path, module in outer_modules(model) if hasattr(module, "in_features")]
+    return [path for path in paths if not path.startswith("lm_head")]
 
 
 def target_paths(

@@ -101,25 +101,23 @@ class Rows:
     def __init__(self, paths: list[list[int]], device: torch.device | str, slots: int = 0) -> None:
         """`slots` may count spare ones at the end, which belong to no row."""
         self.paths = paths
-        self.longest = max(len(path) for path in paths)
+        self.longest = max(map(len, paths))
         self.shapes: list[tuple[int, int]] = []  # the rows and the length of each block
         padded: list[int] = []  # the slot at each place of the layout
-        slot_count = max(slots, 1 + max(max(path) for path in paths))
-        places = [-1] * slot_count  # the first place of each slot in the layout
-        positions = [0] * slot_count  # the position of each slot in its row
+        places: dict[int, int] = {}  # the first place of each slot in the layout
         for block in blocks_of_like_length(paths):
             length = rounded_up(len(block[0]), device)
             self.shapes.append((len(block), length))
             for path in block:
-                for position, slot in enumerate(path):
-                    if places[slot] < 0:
-                        places[slot] = len(padded) + position
-                        positions[slot] = position
                 padded += path + [path[-1]] * (length - len(path))
-        self.in_order = padded == list(range(slot_count))  # If so, there is nothing to move.
+        for place, slot in enumerate(padded):
+            places.setdefault(slot, place)
+        positions = {slot: position for path in paths for position, slot in enumerate(path)}
+        all_slots = range(max(slots, len(places)))
+        self.in_order = padded == list(all_slots)  # If so, there is nothing to move.
         self.padded = on_device(padded, device)
-        self.places = on_device([max(0, place) for place in places], device)
-        self.positions = on_device(positions, device)
+        self.places = on_device([places.get(slot, 0) for slot in all_slots], device)
+        self.positions = on_device([positions.get(slot, 0) for slot in all_slots], device)
         self.masks: dict[tuple, Tensor] = {}  # Layers with the same pattern share their masks.
 
     def attend(

@@ -9,8 +9,10 @@ have the same states there, and each distinct prefix needs only one slot in the 
 Autograd adds up the gradients that reach a shared slot, so the result is exact.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, takewhile
 from typing import NamedTuple
 
 import torch
@@ -40,7 +42,6 @@ class Batch:
 
 def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]]]:
     """The token in each slot, and each row's path through the slots."""
-    ids: list[int] = []
     paths = []
     # This is a trie. Two tokens share a slot if they are the same and follow the same slot.
     slot_of: dict[tuple[int | None, int], int] = {}
@@ -48,14 +49,10 @@ def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]
         path = []
         previous = None
         for token in row:
-            key = (previous, token)
-            if key not in slot_of:
-                slot_of[key] = len(ids)
-                ids.append(token)
-            previous = slot_of[key]
+            previous = slot_of.setdefault((previous, token), len(slot_of))
             path.append(previous)
         paths.append(path)
-    return ids, paths
+    return [token for _, token in slot_of], paths
 
 
 def flatten(rows: Sequence[list[int]], device: torch.device | str) -> tuple[Tensor, Rows]:
@@ -67,10 +64,8 @@ def flatten(rows: Sequence[list[int]], device: torch.device | str) -> tuple[Tens
 
 def common_length(first: list[int], second: list[int]) -> int:
     """How many tokens the two start with alike."""
-    for position, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b:
-            return position
-    return min(len(first), len(second))
+    alike = map(operator.eq, first, second)
+    return sum(takewhile(bool, alike))
 
 
 def input_ids(example: Example) -> list[int]:
@@ -87,13 +82,11 @@ def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") 
             "start with False, and hold a True."
         )
     ids, rows = flatten([input_ids(example) for example in examples], device)
-    slots = []
-    targets = []
+    slots: list[int] = []
+    targets: list[int] = []
     for example, path in zip(examples, rows.paths, strict=True):
-        for position, slot in enumerate(path):
-            if example.trained[position + 1]:  # Each token predicts the next one.
-                slots.append(slot)
-                targets.append(example.ids[position + 1])
+        slots += compress(path, example.trained[1:])  # Each token predicts the next one.
+        targets += compress(example.ids, example.trained)
     return Batch(
         ids=ids,
         rows=rows,

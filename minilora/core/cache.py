@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .attention import AttentionPattern, attention
+from .attention import AttentionPattern, Rows, attention
 from .batch import flatten
 from .device import on_device, rounded_up
 
@@ -13,8 +13,7 @@ class Cache:
 
     def __init__(self, prompts: list[list[int]], capacity: int, device: torch.device) -> None:
         self.ids, rows = flatten(prompts, device)  # what the next pass is to read
-        self.prompts = rows
-        self.has_read_prompts = False
+        self.unread: Rows | None = rows  # the prompts, until they have been read
         self.places = rows.positions  # where in its row each of `ids` is stored
         self.lengths = [len(prompt) for prompt in prompts]
         self.capacity = capacity
@@ -36,7 +35,7 @@ class Cache:
         self.ids = on_device(list(tokens.values()), self.ids.device)
         self.places = on_device(lengths, self.ids.device)
         self.lengths = [length + 1 for length in lengths]
-        self.has_read_prompts = True
+        self.unread = None
         self.masks.clear()
 
     def attend(
@@ -46,11 +45,11 @@ class Cache:
         filled = max(self.lengths)
         _, kv_heads, head_dim = k.shape
         kv = torch.stack([k, v])  # [2, tokens, kv_heads, head_dim]
-        if not self.has_read_prompts:
+        if self.unread:
             stored = k.new_zeros(2, rows, kv_heads, self.capacity, head_dim)
             stored[:, :, :, :filled] = kv[:, self.slots].transpose(2, 3)
             self.layers.append(stored)
-            return self.attend_to_prompts(pattern, layer, q, k, v)
+            return self.unread.attend(pattern, layer, q, k, v)
 
         # From here on there is one token for each row, which goes in at that row's end.
         places = self.places.view(1, rows, 1, 1, 1).expand(2, rows, kv_heads, 1, head_dim)
@@ -58,14 +57,8 @@ class Cache:
         stored = stored[:, :, :, : rounded_up(filled, q.device)]  # The mask hides any spare keys.
         # The heads that share a KV head pose as several queries of one head, so no key is copied.
         q = q.unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, head_dim]
-        return self.attend_to_stored(pattern, layer, q, stored).flatten(
-            1
-        )  # [rows, heads * head_dim]
-
-    def attend_to_prompts(
-        self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        return self.prompts.attend(pattern, layer, q, k, v)
+        out = self.attend_to_stored(pattern, layer, q, stored)
+        return out.flatten(1)  # [rows, heads * head_dim]
 
     def attend_to_stored(
         self, pattern: AttentionPattern, layer: int, q: Tensor, stored: Tensor
@@ -77,9 +70,8 @@ class Cache:
         """[rows, kv_heads, group, keys]. Layers with the same pattern share it."""
         if pattern not in self.masks:
             rows, kv_heads, group, _ = q.shape
-            mask = pattern.mask(
-                self.positions[:, None], torch.arange(keys, device=q.device), q.dtype
-            )
+            key_positions = torch.arange(keys, device=q.device)
+            mask = pattern.mask(self.positions[:, None], key_positions, q.dtype)
             mask = mask.expand(rows, kv_heads * group, 1, keys)
             self.masks[pattern] = mask.reshape(rows, kv_heads, group, keys)
         return self.masks[pattern]

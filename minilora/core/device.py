@@ -67,7 +67,7 @@ def find_device(name: str) -> Device:
 
 def cpu_has_bf16() -> bool:
     probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, probe)() for probe in probes if hasattr(torch.cpu, probe))
+    return any(getattr(torch.cpu, probe, bool)() for probe in probes)  # An older torch lacks one.
 
 
 def find_card(index: int) -> Device:

@@ -67,12 +67,11 @@ def dense_weight(linear: Any) -> Tensor:
     return linear.weight.float()
 
 
-def base_output(layer: LoRALinear, x: Tensor) -> Tensor:
+def base_output(layer: Any, x: Tensor) -> Tensor:
     """What the linear gave before it was adapted."""
     y = layer.base(x)
     if hasattr(layer, "start_A"):
         # As in PiSSA, the first B A was taken out of W, so it is put back here.
-        low = F.linear(x, layer.get_buffer("start_A").to(x.dtype))
-        b = layer.get_buffer("start_B").to(x.dtype)
-        y = y + layer.alpha / layer.rank * F.linear(low, b)
+        low = F.linear(x, layer.start_A.to(x.dtype))
+        y = y + layer.alpha / layer.rank * F.linear(low, layer.start_B.to(x.dtype))
     return y

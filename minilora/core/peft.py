@@ -65,9 +65,9 @@ def save_adapter(
     config_file = folder / "adapter_config.json"
     config_file.write_text(json.dumps(config, indent=2) + "\n", newline="")
     # Tensors that share their memory, as a tied head and embedding do, cannot be saved as they are.
-    copies = {
-        PREFIX + name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()
-    }
+    copies = {}
+    for name, tensor in tensors.items():
+        copies[PREFIX + name] = tensor.detach().to("cpu", copy=True).contiguous()
     weights_file = folder / "adapter_model.safetensors"
     save_file(copies, weights_file, metadata={"format": "pt"})
     shutil.copymode(config_file, weights_file)  # safetensors lets only the owner read its files.
@@ -79,7 +79,7 @@ def targets_of(model: nn.Module, paths: list[str]) -> dict[str, Any]:
     named = [path for path in [*linear_paths(model), "lm_head"] if ends_in(path, endings)]
     if named == paths:
         return {"target_modules": endings}
-    numbers = {layer_number(path) for path in paths} - {None}
+    numbers: set[Any] = set(map(layer_number, paths)) - {None}
     if [path for path in named if layer_number(path) in numbers] == paths:
-        return {"target_modules": endings, "layers_to_transform": sorted(numbers)}  # type: ignore[type-var]
+        return {"target_modules": endings, "layers_to_transform": sorted(numbers)}
     return {"target_modules": paths}

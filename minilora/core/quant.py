@@ -99,9 +99,8 @@ def dequantize_4bit(layer: FourBitLinear, packed: Tensor, dtype: torch.dtype) ->
     absmax = layer.stored("absmax")  # [blocks]
     if "nested_offset" in layer.state:  # They are rebuilt as the weights are, around their mean.
         levels = layer.stored("nested_quant_map")
-        absmax = look_up(
-            levels, absmax, layer.stored("nested_absmax"), layer.state["nested_blocksize"]
-        )
+        block = layer.state["nested_blocksize"]
+        absmax = look_up(levels, absmax, layer.stored("nested_absmax"), block)
         absmax += layer.state["nested_offset"]
     codes = torch.cat([packed >> 4, packed & 0b1111], dim=1).flatten()  # Each byte holds two.
     codes = codes[: layer.out_features * layer.in_features]  # [weights]

@@ -140,9 +140,7 @@ class TiledRows(Rows):
     def __init__(self, paths: list[list[int]], device: torch.device | str, slots: int = 0) -> None:
         super().__init__(paths, device, slots)
         self.mostly_shared = mostly_shared(paths)
-        self.calls: dict[
-            tuple, list[KernelCall]
-        ] = {}  # Layers with the same pattern share their tiles.
+        self.calls: dict[tuple, list[KernelCall]] = {}  # Layers with one pattern share their tiles.
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor

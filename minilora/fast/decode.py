@@ -28,6 +28,7 @@ from minilora.fast.layers import (
     dequantize_4bit,
     int_mm,
     layout_of_absmax,
+    matmul,
     multiplies_int8,
     product_in_blocks,
 )
@@ -51,11 +52,13 @@ def frozen_product(x: Tensor, linear: Any) -> Tensor:
         if are_few(x):
             return int8_product(x, linear.packed, step)
         return FrozenMatmul.apply(x, linear.packed.to) * step.to(x.dtype)
+    if torch.is_grad_enabled():
+        return FrozenMatmul.apply(x, linear.dense)
     if isinstance(linear, FourBitLinear) and suits_fused_product(x, linear.state):
         return fused_product(x, linear)
     if isinstance(linear, WovenLinear) and are_few(x, MOST_ROWS) and x.dtype == torch.bfloat16:
         return woven_product(x, linear.packed, linear.woven_absmax, linear.stored("quant_map"))
-    return FrozenMatmul.apply(x, linear.dense)
+    return matmul(x, linear.dense(x.dtype))  # For one token, a call through autograd costs much.
 
 
 def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
@@ -77,7 +80,7 @@ def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
 
 
 def suits_fused_product(x: Tensor, state: dict[str, Any]) -> bool:
-    if x.device.type not in HAS_FUSED_PRODUCT or torch.is_grad_enabled() or x.ndim != 2:
+    if x.device.type not in HAS_FUSED_PRODUCT or x.ndim != 2:
         return False
     whole_blocks = x.shape[1] % state["blocksize"] == 0
     usual_scales = state.get("nested_blocksize") == 256
@@ -180,9 +183,8 @@ def suits_weaving(layer: nn.Module) -> bool:
     if type(layer) is not FourBitLinear or type(layer.packed) is not nn.Parameter:
         return False
     fits = layer.in_features % BLOCK == 0 and layer.out_features % WEAVE == 0
-    return (
-        fits and layer.packed.is_cpu and layer.state["blocksize"] == BLOCK and has_woven_product()
-    )
+    has_usual_blocks = layer.state["blocksize"] == BLOCK
+    return fits and has_usual_blocks and layer.packed.is_cpu and has_woven_product()
 
 
 def reorder(layer: FourBitLinear, order: Callable[[Tensor, int], Tensor], kind: type) -> None:
@@ -209,6 +211,18 @@ def cache_for(model: Decoder, prompts: list[list[int]]) -> Callable[..., Cache]:
     return partial(CacheAfterPrefix, prefix)
 
 
+class RowsAfterPrefix(TiledRows):
+    """Whole prompts, in which only the slots after the prefix ask."""
+
+    prefix: Cache
+
+    def attend(
+        self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        first_k, first_v = self.prefix.layers[layer][:, 0].transpose(1, 2)  # [prefix, kv_heads, d]
+        return self.attend_in_tiles(pattern, q, torch.cat([first_k, k]), torch.cat([first_v, v]))
+
+
 class CacheAfterPrefix(Cache):
     """It reads and stores only what follows the `prefix`, which is a cache of one row."""
 
@@ -219,19 +233,12 @@ class CacheAfterPrefix(Cache):
         self.start = prefix.capacity
         super().__init__([ids[self.start :] for ids in prompts], capacity - self.start, device)
         slots = self.start + len(self.ids)
-        self.whole_prompts = TiledRows(share_prefixes(prompts)[1], device, slots)
+        self.unread = RowsAfterPrefix(share_prefixes(prompts)[1], device, slots)
+        self.unread.prefix = prefix
 
     @property
     def positions(self) -> Tensor:
         return self.places + self.start
-
-    def attend_to_prompts(
-        self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        first_k, first_v = self.prefix.layers[layer][:, 0].transpose(1, 2)  # [prefix, kv_heads, d]
-        k = torch.cat([first_k, k])
-        v = torch.cat([first_v, v])
-        return self.whole_prompts.attend_in_tiles(pattern, q, k, v)
 
     def attend_to_stored(
         self, pattern: AttentionPattern, layer: int, q: Tensor, stored: Tensor

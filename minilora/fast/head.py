@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from minilora.core.batch import Batch
 from minilora.core.device import rounded_up
+from minilora.core.kernels import add_bias
 from minilora.core.loss import head_inputs, map_logits, plain_losses
 from minilora.fast.layers import matmul
 from minilora.models.layers import Linear
@@ -29,10 +30,9 @@ def chunked_losses(model: Any, batch: Batch) -> Tensor:
     hidden = head_inputs(model, batch)
     count = len(hidden)
     spare = rounded_up(count, hidden.device) - count  # Only a Mac has any.
-    padded = F.pad(hidden, (0, 0, 0, spare))
-    return FrozenHeadLoss.apply(padded, head.weight, head.bias, F.pad(batch.targets, (0, spare)))[
-        :count
-    ]
+    hidden = F.pad(hidden, (0, 0, 0, spare))
+    targets = F.pad(batch.targets, (0, spare))
+    return FrozenHeadLoss.apply(hidden, head.weight, head.bias, targets)[:count]
 
 
 def is_frozen_linear(head: nn.Module) -> bool:
@@ -82,7 +82,7 @@ def against_target(
     for start in range(0, len(weight), words):
         rows = weight[start : start + words]
         biases = None if bias is None else bias[start : start + words]
-        logits = matmul(hidden, rows, biases)  # [tokens, words]
+        logits = add_bias(matmul(hidden, rows), biases)  # [tokens, words]
 
         # A target that lies in this block is noted, and then taken out.
         offset = targets[:, None] - start

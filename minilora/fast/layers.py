@@ -18,16 +18,16 @@ HAS_FUSED_NORM = ("cuda",)
 CACHED_WEIGHTS = 2**19  # how many weights stay in the cache between their cast and their product
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear(x, weight, bias) outside autograd, by the fastest library for this CPU."""
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T outside autograd, by the fastest library for this CPU."""
     if weight.dtype == torch.int8:
         return product_in_blocks(x, weight) if are_few(x) else matmul(x, weight.to(x.dtype))
     if x.is_cpu and x.dtype == torch.float32:
         if prefers_onednn():
-            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+            return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
         # For a few rows, as in generation, MKL is up to twice as fast with the weight first.
         few_rows = x.ndim == 2 and 4 <= len(x) <= 48
-        if few_rows and bias is None and torch.backends.mkl.is_available():
+        if few_rows and torch.backends.mkl.is_available():
             return (weight @ x.T).T.contiguous()
     if x.is_cpu and x.dtype == torch.bfloat16 and x.ndim == 2:
         # oneDNN takes up to a third longer over 511 rows than over 512, so a large x is padded.
@@ -35,19 +35,15 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if missing and len(x) > 256 and len(x) * weight.numel() > WORTH_PADDING:
             padded = torch.cat([x, x.new_zeros(missing, x.shape[1])])
             # Unlike a slice, the resized tensor is no view, so the caller may change it in place.
-            return F.linear(padded, weight, bias).resize_(len(x), len(weight))
-    if not x.is_cpu and bias is None and not weight.is_contiguous():
-        # On a Mac, torch 2.13's F.linear can abort on a transposed bf16 weight.
-        return x @ weight.T
-    return F.linear(x, weight, bias)
+            return F.linear(padded, weight).resize_(len(x), len(weight))
+    return x @ weight.T
 
 
 @functools.cache
 def prefers_onednn() -> bool:
     """torch's fp32 matmul is MKL's, which runs at half speed on AMD's AVX-512 cores."""
-    if not hasattr(torch.cpu, "get_capabilities"):  # An older torch cannot tell the maker.
-        return False
-    amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # Only AMD has these instructions.
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()  # An older torch cannot tell.
+    amd = bool(features.get("sse4a"))  # Only AMD has these instructions.
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return amd and avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 

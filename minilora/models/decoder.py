@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core.attention import AttentionPattern, Rows
 from ..core.cache import Cache
 from .config import checked
-from .rope import Rope, angles
+from .rope import angles
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,14 @@ class Decoder(nn.Module):
     def forward(self, ids: Tensor, rows: Rows | Cache) -> Tensor:
         """ids [tokens] -> the head's input [tokens, width]. The caller applies the head."""
         x = self.embed(ids, rows.positions)  # [tokens, hidden]
-        ropes = self.layer_ropes(rows.positions, x.dtype)
+        # Layers with the same frequencies share their angles. A family without RoPE has none.
+        kinds = {self.frequencies, *self.local_frequencies.values()}
+        ropes = {kind: angles(kind, rows.positions, x.dtype) for kind in kinds if kind}
         patterns = self.layer_patterns()
         # The first layers are the ones to recompute: backward reaches them when the rest is freed.
         recomputed = round(self.checkpointing * len(self.layers))
         for index, layer in enumerate(self.layers):
-            rope = ropes[index]
+            rope = ropes.get(self.local_frequencies.get(index, self.frequencies))
             attend = partial(rows.attend, patterns[index], index)
             if index < recomputed and torch.is_grad_enabled():
                 # Checkpointing keeps only the layer's input, and runs it again in backward.
@@ -85,17 +87,6 @@ class Decoder(nn.Module):
 
     def finish(self, x: Tensor) -> Tensor:
         return self.get_submodule(self.FINAL_NORM)(x)
-
-    def layer_ropes(self, positions: Tensor, dtype: torch.dtype) -> list[Rope | None]:
-        """Layers with the same frequencies share their angles. Without RoPE, each gets None."""
-        by_frequencies: dict[tuple[float, ...], Rope] = {}
-        ropes = []
-        for index in range(len(self.layers)):
-            frequencies = self.local_frequencies.get(index, self.frequencies)
-            if frequencies and frequencies not in by_frequencies:
-                by_frequencies[frequencies] = angles(frequencies, positions, dtype)
-            ropes.append(by_frequencies.get(frequencies))
-        return ropes
 
     def layer_patterns(self) -> list[AttentionPattern]:
         patterns = [self.pattern] * len(self.layers)

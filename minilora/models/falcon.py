@@ -139,12 +139,9 @@ class Falcon(Decoder):
             mlp=settings.ffn_hidden_size or 4 * settings.hidden_size,
             positions=settings.max_position_embeddings,
         )
-        if settings.alibi:
-            pattern = AttentionPattern(sizes.head_dim, slopes=alibi_slopes(sizes.heads))
-            super().__init__(sizes, pattern)
-        else:
-            pattern = AttentionPattern(sizes.head_dim)
-            super().__init__(sizes, pattern, frequencies(config, sizes.head_dim, sizes.positions))
+        slopes = alibi_slopes(sizes.heads) if settings.alibi else ()
+        rope = () if settings.alibi else frequencies(config, sizes.head_dim, sizes.positions)
+        super().__init__(sizes, AttentionPattern(sizes.head_dim, slopes=slopes), rope)
 
         layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]
         self.transformer = nn.Module()

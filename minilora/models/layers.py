@@ -59,9 +59,6 @@ class Embedding(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:  # [tokens] -> [tokens, width]
         return F.embedding(ids, self.weight)
 
-    def dense(self) -> Tensor:
-        return self.weight.float()
-
 
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:

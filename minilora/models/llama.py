@@ -101,7 +101,7 @@ class Llama(Decoder):
             mlp=settings.intermediate_size,
             positions=settings.max_position_embeddings,
         )
-        pattern = AttentionPattern(sizes.head_dim, window or None)
+        pattern = AttentionPattern(sizes.head_dim, window)
         super().__init__(sizes, pattern, frequencies(config, sizes.head_dim, sizes.positions))
 
         layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]
@@ -121,6 +121,5 @@ class Mistral(Llama):
         defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
         no_biases = {"attention_bias": False, "mlp_bias": False}
         window = config.get("sliding_window", 4096)  # A null here means that there is no window.
-        super().__init__(
-            defaults | config | no_biases, window and checked("sliding_window", window, int)
-        )
+        window = checked("sliding_window", window, int | None)
+        super().__init__(defaults | config | no_biases, window)

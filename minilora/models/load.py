@@ -41,12 +41,10 @@ def skeleton(
             checked(name, config[name], int | None)
         with torch.device("meta"):
             model = family(config).requires_grad_(False).eval()
-    except InputError as error:
-        raise InputError(f"{where}: {error}. Choose another model.") from None
     except KeyError as error:
         raise InputError(f"{where} lacks {error}. Restore the file.") from None
     except (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
-        raise InputError(f"{where} has a bad value: {error}. Fix or restore the file.") from None
+        raise InputError(f"{where}: {error}. Fix the file, or choose another model.") from None
     parameters = model.named_parameters(remove_duplicate=False)
     model.stored_shapes = {name: param.shape for name, param in parameters}
     model.stored_tied = model.tied

@@ -22,9 +22,8 @@ def make_local(
     layers = list(layers)
     if not layers:
         return
-    model.local_windows |= dict.fromkeys(
-        layers, checked("sliding_window", config["sliding_window"], int)
-    )
+    window = checked("sliding_window", config["sliding_window"], int)
+    model.local_windows |= dict.fromkeys(layers, window)
 
     rope = {"rope_theta": rope_theta} if rope_theta else {}
     rope |= (config.get("rope_parameters") or {}).get(LOCAL) or {}

@@ -1,6 +1,7 @@
 """OPT (Zhang et al., 2022): learned positions, and LayerNorm before or after each block."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -93,6 +94,7 @@ class Stack(nn.Module):
 class OPT(Decoder):
     EMBEDDING = "model.decoder.embed_tokens"
     LAYERS = "model.decoder.layers"
+    FINAL_NORM = "model.decoder.final_layer_norm"
 
     def __init__(self, config: ModelConfig) -> None:
         settings = read_settings(OPTSettings, config)
@@ -107,20 +109,16 @@ class OPT(Decoder):
         super().__init__(sizes, AttentionPattern(sizes.head_dim))
 
         width = settings.word_embed_proj_dim or sizes.hidden
-        self.model = nn.ModuleDict({"decoder": Stack(sizes, settings, width)})
+        self.model: Any = nn.Module()
+        self.model.decoder = Stack(sizes, settings, width)
         self.lm_head = Linear(width, settings.vocab_size)
         if settings.tie_word_embeddings:
             self.tie()
 
-    @property
-    def stack(self) -> Stack:
-        stack = self.model["decoder"]
-        assert isinstance(stack, Stack)
-        return stack
-
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        x = self.stack.project_in(super().embed(ids, positions))
-        return x + self.stack.embed_positions(positions + POSITION_OFFSET).to(self.dtype)
+        stack = self.model.decoder
+        x = stack.project_in(super().embed(ids, positions))
+        return x + stack.embed_positions(positions + POSITION_OFFSET).to(self.dtype)
 
     def finish(self, x: Tensor) -> Tensor:
-        return self.stack.project_out(self.stack.final_layer_norm(x))
+        return self.model.decoder.project_out(super().finish(x))

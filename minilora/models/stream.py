@@ -5,9 +5,10 @@ They come out of safetensors or .bin files, single or sharded.
 
 import hashlib
 import json
+import re
 import zipfile
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, permutations
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..core.adapt import linear_paths, outer_modules, trainable
+from ..core.adapt import layer_number, linear_paths, trainable
 from ..core.lora import LoRALinear
 from ..core.quant import FourBitLinear, Int8Linear, QuantLinear, quantize
 from ..errors import InputError, reading
@@ -71,17 +72,14 @@ class Weights:
                     tensor = file.get_tensor(name)
             else:
                 tensor = self.unpickled(path)[name].clone()
-        if name not in self.checksums:
-            self.checksums[name] = checksum(tensor)
+        self.checksums[name] = checksum(tensor)
         return tensor
 
     def fingerprint(self, keys: dict[str, str]) -> str:
         """`keys` maps each name in the model to its key here. Sharding does not matter."""
         hasher = hashlib.sha256()
         for name, key in sorted(keys.items()):
-            if key not in self.checksums:
-                _ = self[key]  # Reading a tensor takes its checksum.
-            hasher.update(name.encode() + self.checksums[key])
+            hasher.update(name.encode() + (self.checksums.get(key) or checksum(self[key])))
         return hasher.hexdigest()
 
 
@@ -101,8 +99,8 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
-# What bitsandbytes stores beside a quantised weight.
-QUANT_STATE = ("weight.", "weight_format", "SCB")
+# What bitsandbytes stores beside a quantised weight: the linear's path, and then the part's name.
+QUANT_STATE = re.compile(r"(.+?)\.(?:weight\.(.+)|(SCB|weight_format))")
 
 
 class BaseWeights(Weights):
@@ -111,44 +109,34 @@ class BaseWeights(Weights):
     def __init__(self, folder: Path, model: Decoder) -> None:
         super().__init__(weight_files(folder))
         self.folder = folder
-        # The stored key of each of a module's tensors, as {path: {"weight": key, ...}}.
-        self.keys: dict[str, dict[str, str]] = {
-            name.rpartition(".")[0]: {} for name in model.stored_shapes
-        }
+        self.key_of: dict[str, str] = {}  # the stored key for each name in the model
         root = model.EMBEDDING.partition(".")[0] + "."  # Some checkpoints leave this prefix out.
-        linears = set(linear_paths(model))
-        unexpected = []
         for key in self.where:
-            full_name = key if key.startswith((root, "lm_head.")) else root + key
-            path = full_name.partition(".weight.")[0]
-            if path == full_name:
-                path = full_name.rpartition(".")[0]
-            name = full_name.removeprefix(f"{path}.")
-            if full_name in model.stored_shapes or (
-                path in linears and name.startswith(QUANT_STATE)
-            ):
-                self.keys[path][name] = key
-            elif not key.endswith("rotary_emb.inv_freq"):
-                unexpected.append(f"an unexpected {key}")
+            if not key.endswith("rotary_emb.inv_freq"):  # Older ones store what we compute.
+                self.key_of[key if key.startswith((root, "lm_head.")) else root + key] = key
         if model.stored_tied:  # Either of the two may stand for both.
-            for table, other in (("lm_head", model.EMBEDDING), (model.EMBEDDING, "lm_head")):
-                if "weight" in self.keys[other]:
-                    self.keys[table].setdefault("weight", self.keys[other]["weight"])
-        self.key_of = {
-            f"{path}.{name}": key for path in self.keys for name, key in self.keys[path].items()
-        }
-        missing = [f"no {name}" for name in model.stored_shapes if name not in self.key_of]
-        if missing or unexpected:
-            raise self.misfit((missing + unexpected)[0])
+            for name, other in permutations([f"{model.EMBEDDING}.weight", "lm_head.weight"]):
+                if other in self.key_of:
+                    self.key_of.setdefault(name, self.key_of[other])
+        for name in model.stored_shapes:
+            if name not in self.key_of:
+                raise self.misfit(f"no {name}")
+
+        # The further keys of each linear that is stored quantised, as {path: {part: key}}.
+        self.quantised: dict[str, dict[str, str]] = {}
+        linears = linear_paths(model)
+        for name, key in self.key_of.items():
+            found = QUANT_STATE.fullmatch(name)
+            if found and found[1] in linears:
+                self.quantised.setdefault(found[1], {})[found[2] or found[3]] = key
+            elif name not in model.stored_shapes:
+                raise self.misfit(f"an unexpected {key}")
 
     def misfit(self, problem: str) -> InputError:
         return InputError(
             f"The weights in {self.folder} do not fit its config.json: they have {problem}. "
             "Fetch the model again."
         )
-
-    def is_quantised(self, path: str) -> bool:
-        return any(name.startswith(QUANT_STATE) for name in self.keys[path])
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
         value = self[self.key_of[name]]
@@ -159,11 +147,11 @@ class BaseWeights(Weights):
         return value
 
     def read_quantised(self, path: str) -> QuantLinear:
-        tensors = {name: self[key] for name, key in self.keys[path].items()}
-        if "SCB" in tensors:
-            return Int8Linear(tensors["weight"], absmax=tensors["SCB"])
-        stats = {name.removeprefix("weight."): tensors[name] for name in tensors if "." in name}
-        return FourBitLinear(tensors["weight"], stats)
+        codes = self[self.key_of[f"{path}.weight"]]
+        stats = {part: self[key] for part, key in self.quantised[path].items()}
+        if "SCB" in stats:
+            return Int8Linear(codes, absmax=stats["SCB"])
+        return FourBitLinear(codes, stats)
 
 
 def load_weights(model: Decoder, folder: Path, device: str, quant: str = "none") -> None:
@@ -185,13 +173,11 @@ def stream_weights(
     At most one unquantised linear exists at a time. The base has no rows for the `new_ids`.
     """
     tables = (model.EMBEDDING, "lm_head")
-    embedding, head = (weights.keys[path]["weight"] for path in tables)
+    embedding, head = (weights.key_of[f"{path}.weight"] for path in tables)
     if model.tied and embedding != head and not torch.equal(weights[embedding], weights[head]):
         model.untie()  # config.json ties them, but they differ.
-    to_quantise = set(linear_paths(model))
     # A checkpoint that is quantised already has chosen which of its linears stay dense.
-    if quant == "none" or any(map(weights.is_quantised, weights.keys)):
-        to_quantise = set()
+    to_quantise = [] if quant == "none" or weights.quantised else linear_paths(model)
 
     def read(path: str, name: str) -> Tensor:
         value = weights.read(f"{path}.{name}", model.stored_shapes[f"{path}.{name}"])
@@ -209,16 +195,16 @@ def stream_weights(
         for name, param in module.named_parameters(recurse=False):
             if not param.is_meta:  # An adapter brought it, or it is tied to one that was read.
                 place(param, param)
-            elif name == "weight" and weights.is_quantised(path):
+            elif name != "weight":
+                place(param, read(path, name))
+            elif path in weights.quantised:
                 quantised = weights.read_quantised(path).to(device)
-            elif name == "weight":
+            else:
                 weight = read(path, name)
                 if path in to_quantise:
                     quantised = quantize(weight.to(device), quant)
                 else:
                     place(param, weight)
-            else:
-                place(param, read(path, name))
         if quantised is not None:
             quantised.bias = module.bias
             module = quantised.train(model.training)
@@ -236,16 +222,14 @@ def stream_weights(
     # The two tables are the largest tensors, so they are read while the least is in memory.
     for path in tables:
         fill(path)
-    layer_of: dict[str, nn.Module] = {}
-    for index, layer in enumerate(model.layers):
-        layer_of |= {path: layer for path, _ in outer_modules(layer, f"{model.LAYERS}.{index}")}
     # The rest come in the model's own order, so a seed gives the same A as in a whole model.
-    others = [path for path in weights.keys if path not in tables]
-    for whole_layer, paths in groupby(others, key=layer_of.get):
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in model.stored_shapes)
+    for number, paths in groupby(modules, key=layer_number):
         for path in paths:
-            fill(path)
-        if whole_layer is not None:
-            yield whole_layer
+            if path not in tables:
+                fill(path)
+        if number is not None:
+            yield model.layers[number]
 
 
 def with_new_tokens(table: Tensor, vocab: int, new_ids: range) -> Tensor:

@@ -4,7 +4,7 @@ Every rank knows every step's examples, so it picks its own share without asking
 that trains is replicated, and one all-reduce a step sums the gradients.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -55,10 +55,9 @@ class World:
     def sum_figures(self, figures: dict[str, Tensor]) -> dict[str, float]:
         """A rank that had no examples has no figures, so they are matched by name."""
         own = {name: value.item() for name, value in figures.items()}
-        totals: dict[str, float] = defaultdict(float)
+        totals: Any = Counter()
         for of_one_rank in self.gather(own):
-            for name, value in of_one_rank.items():
-                totals[name] += value
+            totals.update(of_one_rank)
         return dict(totals)
 
     def sum_gradients(self, params: Sequence[nn.Parameter]) -> None:

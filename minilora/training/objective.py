@@ -13,7 +13,6 @@ from ..models.decoder import Decoder
 # A step's record has these keys already, so an objective's own figures cannot take them.
 TAKEN = ("step", "loss", "lr", "grad_norm", "tokens", "trained_tokens", "seconds", "skipped")
 
-
 Row = dict[str, Any]  # one row of a data file, by its columns
 
 

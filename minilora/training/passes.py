@@ -51,9 +51,8 @@ def split_into_passes(groups: Sequence[Group], most_slots: int) -> list[list[Gro
 
     # The largest pass sets the peak memory, so we take the lowest limit that needs no more passes.
     fewest = len(filled_to(most_slots))
-    return filled_to(
-        bisect(range(most_slots), False, key=lambda limit: len(filled_to(limit)) <= fewest)
-    )
+    lowest = bisect(range(most_slots), False, key=lambda limit: len(filled_to(limit)) <= fewest)
+    return filled_to(lowest)
 
 
 def largest_useful_pass(steps: list[list[Group]], usual: int) -> int:

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from minilora.system.precision import choose_products
 from torch import Tensor, nn
 
 import minilora
 from minilora.core.adapt import trainable
-from minilora.core.batch import Example, input_ids, make_batch, share_prefixes
+from minilora.core.batch import Example, input_ids, make_batch
 from minilora.core.cache import Cache
-from minilora.core.device import on_device
+from minilora.core.device import has_int8
 from minilora.core.loss import plain_losses, token_logits
 from minilora.core.quant import QuantLinear
-from minilora.fast.attention import TiledRows
+from minilora.fast.attention import TiledPattern
 from minilora.fast.decode import generating
 from minilora.models.decoder import Decoder
 from minilora.run.processes import using_tf32
@@ -79,13 +78,14 @@ def check_gradients(bench: Bench, name: str, setting: Setting) -> str:
             losses, gradients, kernels = one_pass(model, examples)
         last_states = states_through_the_cache(model, examples)
 
-    announced = {model.pattern.kernel}
+    kernel = "tiled" if isinstance(model.pattern, TiledPattern) else model.pattern.kernel
+    announced = {kernel}
     if "long prefix" in name and bench.device.kind == "cuda" and "flash" in announced:
-        announced.add("efficient")  # The run's reason for its choice says so.
+        announced.add("efficient")  # Tiles need a mask, which flash does not take.
     ran = " and ".join(sorted(kernels))
-    require(kernels == announced, f"{model.pattern.kernel} was announced, but {ran} ran")
+    require(kernels == announced, f"{kernel} was announced, but {ran} ran")
     if setting.quant == "w8a8":
-        said, _ = choose_products(bench.device)
+        said = "int8" if has_int8(model.device) else "dequantised"
         products = "int8" if int8_products.called else "dequantised"
         require(products == said, f"{said} products were announced, but they were {products}")
         ran += f", {products} products"
@@ -141,7 +141,7 @@ def adapt(model: Decoder) -> None:
 
 
 def reference(bench: Bench, case: Case, on_the_device: Decoder) -> Outcome:
-    """A row at a time, with whole logits, and with the plain form of each kernel."""
+    """A row at a time, with whole logits, and with torch's own form of each kernel."""
     model = load(bench, case, Setting("fp32", "math"), "cpu")
     for path, layer in on_the_device.named_modules():
         if isinstance(layer, QuantLinear):
@@ -150,7 +150,7 @@ def reference(bench: Bench, case: Case, on_the_device: Decoder) -> Outcome:
     losses = []
     last_states = []
     model.lm_head.register_forward_pre_hook(lambda _, x: last_states.append(x[0][-1].detach()))
-    # The kernels hand over to their plain forms when they believe that they are being compiled.
+    # The fast forms hand over to torch's when they believe that they are being compiled.
     with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
         for example in random_examples(case):
             batch = make_batch([example])
@@ -218,9 +218,8 @@ def attention_kernels(result: Tensor) -> set[str]:
 def states_through_the_cache(model: Decoder, examples: list[Example]) -> Tensor:
     """Each row's last input is read as a generated token is, after the others as its prompt."""
     rows = [input_ids(example) for example in examples]
-    ids, paths = share_prefixes([row[:-1] for row in rows])
-    cache = Cache(TiledRows(paths, model.device), capacity=max(map(len, rows)))
+    cache = Cache([row[:-1] for row in rows], max(map(len, rows)), model.device)
     with generating(model):
-        model(on_device(ids, model.device), cache)
-        cache.advance(keep=list(range(len(rows))))
-        return model(on_device([row[-1] for row in rows], model.device), cache)
+        model(cache.ids, cache)
+        cache.advance({number: row[-1] for number, row in enumerate(rows)})
+        return model(cache.ids, cache)

@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
-from minilora.system.attention_kernel import KERNELS, obstacle
-
-from minilora.core.device import DTYPES, Device, choose_dtype, choose_kernel, is_native
+from minilora.core.device import (
+    DTYPE_NAMES,
+    DTYPES,
+    Device,
+    choose_dtype,
+    efficient_obstacle,
+    flash_obstacle,
+    is_native,
+)
 from minilora.run.memory import BITS
 from scripts.checks.common import Bench, Check, Setting, Skipped
 from scripts.checks.gradients import CASES, check_gradients
@@ -55,17 +61,23 @@ def skip(reason: str, bench: Bench) -> str:
 
 
 def kernels_of(device: Device, dtype: str) -> list[str]:
-    return [name for name in KERNELS if not obstacle(name, device, DTYPES[dtype], HEAD_DIM, False)]
+    """Those that can run here, the fastest first."""
+    is_ruled_out = {
+        "tiled": device.kind != "cpu" or dtype == "fp16",
+        "flash": flash_obstacle(device, DTYPES[dtype], HEAD_DIM, masked=False),
+        "efficient": efficient_obstacle(device, DTYPES[dtype], HEAD_DIM),
+        "math": False,
+    }
+    return [name for name in is_ruled_out if not is_ruled_out[name]]
 
 
 def one_change_at_a_time(device: Device) -> list[Setting]:
     """What the device gets by default, and then each other quantisation, dtype and kernel."""
-    dtype, _ = choose_dtype(device, "auto", "fp32")
-    kernel, _ = choose_kernel(device, DTYPES[dtype], HEAD_DIM, masked=False)
+    dtype = DTYPE_NAMES[choose_dtype(device)[0]]
     settings = [Setting(dtype)]
     settings += [Setting(dtype, quant=quant) for quant in BITS]
     settings += [Setting(other) for other in DTYPES if other != dtype]
-    settings += [Setting(dtype, other) for other in kernels_of(device, dtype) if other != kernel]
+    settings += [Setting(dtype, other) for other in kernels_of(device, dtype)[1:]]
     if device.kind == "cuda":
         settings.append(Setting("fp32", more=("--tf32",)))
     return settings

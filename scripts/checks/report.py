@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from minilora.system.torch_build import ask_driver
 
-from minilora.core.device import Device
+from minilora.core.device import Device, has_int8
 from minilora.system.memory import GIB, empty_cache
 from minilora.system.terminal import printable
 from scripts.checks.common import Bench, Check, Failed, Skipped
 from scripts.checks.speed import job_for
+from scripts.quickstart import ask_driver
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("bitsandbytes", "tokenizers", "safetensors", "transformers", "peft")
@@ -78,7 +78,7 @@ def device_name(device: Device) -> str:
         return "Apple GPU"
     if device.kind == "cpu":
         features = [torch.backends.cpu.get_cpu_capability()]
-        features += ["bf16"] * device.native_bf16 + ["VNNI"] * device.native_int8
+        features += ["bf16"] * device.native_bf16 + ["VNNI"] * has_int8(torch.device("cpu"))
         return f"CPU ({', '.join(features)}), {torch.get_num_threads()} threads"
     major, minor = device.capability
     nvidia = ask_driver()

@@ -12,12 +12,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from minilora.training.monitor import Monitor
 from torch import Tensor
 
 import minilora
 from minilora.core.batch import Batch
 from minilora.system.memory import GIB
+from minilora.training import loop
 from minilora.training.loop import TrainState
 from scripts.checks.common import (
     Bench,
@@ -57,14 +57,15 @@ def unbroken_run(bench: Bench, setting: Setting) -> Path:
     return bench.once(("run", setting), lambda: train(bench, setting)[0])
 
 
-def after_each_record(act: Callable[[TrainState], None]) -> Any:
-    add = Monitor.add
+def after_each_step(act: Callable[[TrainState], None]) -> Any:
+    train_step = loop.train_step
 
-    def add_and_act(monitor: Monitor, record: dict) -> None:
-        add(monitor, record)
-        act(monitor.state)
+    def step_and_act(state: TrainState, *rest: Any) -> Json:
+        record = train_step(state, *rest)
+        act(state)
+        return record
 
-    return mock.patch.object(Monitor, "add", add_and_act)
+    return mock.patch.object(loop, "train_step", step_and_act)
 
 
 def check_run(bench: Bench, setting: Setting) -> str:
@@ -107,10 +108,10 @@ def stopped_and_resumed(bench: Bench, setting: Setting) -> Path:
         for of_one in state.optimizer.state.values():
             paged.append(getattr(of_one.get("state1"), "is_paged", False))
 
-    with after_each_record(stop):
+    with after_each_step(stop):
         run, _ = train(bench, setting, status=1)
     require(len(curve(run)) == STOP_AT, f"a stop at step {STOP_AT} came at {len(curve(run))}")
-    with after_each_record(look_for_paging):
+    with after_each_step(look_for_paging):
         command("train", "--output", run, "--resume")
     if "paged-adamw8bit" in setting.more and bench.device.kind == "cuda":
         require(any(paged), "after the resume, the optimiser's state is no longer paged")

@@ -7,9 +7,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from minilora.training.plan import MARGIN
-
 from minilora.core.device import Device
+from minilora.run.plan import MARGIN
 from minilora.system.memory import GIB
 from scripts import benchmark
 from scripts.checks.common import Bench, Failed, Json, Setting, Skipped, largest_gap, require

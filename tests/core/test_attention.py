@@ -3,11 +3,13 @@ import random
 import pytest
 import torch
 
-from minilora.core import attention, tiled_attention, tiles
+from minilora.core import attention
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import share_prefixes
-from minilora.core.cache import Cache, Prefix
-from minilora.fast.attention import TiledRows
+from minilora.core.cache import Cache
+from minilora.fast import attention as tiles
+from minilora.fast.attention import TiledPattern, TiledRows
+from minilora.fast.decode import CacheAfterPrefix
 
 LENGTH = 23
 PATTERNS = [
@@ -81,13 +83,16 @@ def test_tiles_give_each_row_what_it_gets_alone_and_each_slot_asks_once(monkeypa
         )
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("flash", torch.float32), ("tiled", torch.bfloat16)])
-def test_a_long_prefix_is_not_kept_for_every_row(kernel, dtype):
+@pytest.mark.parametrize(
+    ("pattern", "dtype"),
+    [(AttentionPattern(512), torch.float32), (TiledPattern(512), torch.bfloat16)],
+)
+def test_a_long_prefix_is_not_kept_for_every_row(pattern, dtype):
     ids, paths = share_prefixes([[0] * 300 + [row] * 5 for row in range(1, 41)])
     qkv = [torch.randn(len(ids), 2, 512, dtype=dtype, requires_grad=True) for _ in range(3)]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        TiledRows(paths, "cpu").attend(AttentionPattern(512, kernel=kernel), 0, *qkv)
+        TiledRows(paths, "cpu").attend(pattern, 0, *qkv)
     assert sum(tensor.nbytes for tensor in saved) < 7 * qkv[0].nbytes  # Whole rows would take 98.
 
 
@@ -98,33 +103,39 @@ def test_a_long_prefix_is_not_kept_for_every_row(kernel, dtype):
 def test_long_rows_in_fp32_go_to_torchs_kernel(dtype, length, own_kernel):
     qkv = [torch.randn(length, 1, 8, dtype=dtype) for _ in range(3)]
     rows = TiledRows([list(range(length))], "cpu")
-    rows.attend(AttentionPattern(8, kernel="tiled"), 0, *qkv)
+    rows.attend(TiledPattern(8), 0, *qkv)
     assert bool(rows.calls) == own_kernel
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_a_cache_reads_and_stores_a_prefix_once(pattern):
-    ids, paths = share_prefixes([[0] * 9 + own for own in ([1, 1], [2], [1, 2, 3, 3])])
+@pytest.mark.parametrize("pattern", [*PATTERNS, TiledPattern(8)])
+@pytest.mark.parametrize("start", [0, 9])
+def test_a_cache_attends_by_definition_and_stores_a_prefix_once(either_form, pattern, start):
+    prompts = [[0] * 9 + own for own in ([1, 1], [2], [1, 2, 3, 3])]
+    ids, paths = share_prefixes(prompts)
     torch.manual_seed(0)
     qkv = [torch.randn(len(ids) + 2, heads, 8) for heads in (4, 2, 2)]
-    first = Cache(TiledRows([list(range(9))], "cpu"), 9)
-    first.attend(pattern, 0, *(x[:9] for x in qkv))
-    cache = Cache(TiledRows(paths, "cpu"), 14, Prefix(9, first.layers))
-    read = cache.attend(pattern, 0, *(x[9:-2] for x in qkv))
-    cache.advance([1, 2])
+    cache = Cache(prompts, 14, "cpu")
+    if start:
+        prefix = Cache([[0] * 9], 9, "cpu")
+        prefix.attend(pattern, 0, *(x[:9] for x in qkv))
+        cache = CacheAfterPrefix(prefix, prompts, 14, "cpu")
+    assert cache.ids.tolist() == ids[start:]
+    read = cache.attend(pattern, 0, *(x[start:-2] for x in qkv))
+    cache.advance({1: 7, 2: 8})
+    assert cache.ids.tolist() == [7, 8] and cache.positions.tolist() == [10, 13]
     found = torch.cat([read, cache.attend(pattern, 0, *(x[-2:] for x in qkv))])
     for path in (paths[0], [*paths[1], len(ids)], [*paths[2], len(ids) + 1]):
         expected = by_definition(pattern, *(x[path] for x in qkv))
-        torch.testing.assert_close(found[[slot - 9 for slot in path[9:]]], expected[9:])
-    assert cache.layers[0].shape[3] == 14 - 9
+        torch.testing.assert_close(found[[slot - start for slot in path[start:]]], expected[start:])
+    assert cache.layers[0].shape[3] == 14 - start
 
 
 def test_each_pattern_gets_its_own_mask_in_generation():
     qkv = random_qkv()
-    cache = Cache(TiledRows([list(range(LENGTH - 1))], "cpu"), LENGTH)
+    cache = Cache([[0] * (LENGTH - 1)], LENGTH, "cpu")
     for layer, pattern in enumerate(PATTERNS):
         cache.attend(pattern, layer, *(x[:-1] for x in qkv))
-    cache.advance([0])
+    cache.advance({0: 0})
     for layer, pattern in enumerate(PATTERNS):
         found = cache.attend(pattern, layer, *(x[-1:] for x in qkv))
         torch.testing.assert_close(found, by_definition(pattern, *qkv)[-1:])
@@ -134,7 +145,6 @@ def test_each_pattern_gets_its_own_mask_in_generation():
     ("flags", "kernel"),
     [
         ({"dtype": "bf16"}, "tiled"),
-        ({"dtype": "bf16", "attention": "flash"}, "flash"),
         ({"dtype": "bf16", "attention": "math"}, "math"),
         ({"dtype": "fp32"}, "tiled"),
         ({"dtype": "fp32", "attention": "flash"}, "flash"),
@@ -147,7 +157,7 @@ def test_the_kernel_that_is_announced_is_the_one_that_runs(train, monkeypatch, f
         real = getattr(owner, function)
         monkeypatch.setattr(owner, function, lambda *a, **k: ran.add(label) or real(*a, **k))
 
-    watch(tiled_attention, "tile_weights", "tiled")
+    watch(tiles, "tile_weights", "tiled")
     watch(attention.F, "scaled_dot_product_attention", "flash")
     watch(attention, "plain_attention", "math")
     train(steps=1, **flags)
@@ -157,7 +167,7 @@ def test_the_kernel_that_is_announced_is_the_one_that_runs(train, monkeypatch, f
 def test_large_scores_keep_their_differences_in_bf16_in_training_and_generation():
     q, k, v = (x.bfloat16() for x in random_qkv())
     q[..., 3], k[..., 3] = 69, 175  # as Qwen 2's biases are
-    pattern = AttentionPattern(8, kernel="tiled")
+    pattern = TiledPattern(8)
     exact = [x.double().requires_grad_() for x in (q, k, v)]
     expected = by_definition(pattern, *exact)
     inputs = [x.clone().requires_grad_() for x in (q, k, v)]
@@ -168,10 +178,10 @@ def test_large_scores_keep_their_differences_in_bf16_in_training_and_generation(
     (expected_of_v,) = torch.autograd.grad(expected, exact[2], upstream.double())
     torch.testing.assert_close(of_v.double(), expected_of_v, atol=0.06, rtol=0)
 
-    start = Cache(TiledRows([list(range(9))], "cpu"), 9)
+    start = Cache([[0] * 9], 9, "cpu")
     start.attend(pattern, 0, q[:9], k[:9], v[:9])
-    cache = Cache(TiledRows([list(range(LENGTH - 1))], "cpu"), LENGTH, Prefix(9, start.layers))
+    cache = CacheAfterPrefix(start, [[0] * (LENGTH - 1)], LENGTH, "cpu")
     cache.attend(pattern, 0, q[9:-1], k[9:-1], v[9:-1])
-    cache.advance([0])
+    cache.advance({0: 0})
     last = cache.attend(pattern, 0, q[-1:], k[-1:], v[-1:])
     torch.testing.assert_close(last.double(), expected[-1:], atol=0.03, rtol=0)

@@ -7,6 +7,7 @@ from examples import dora, pissa
 from minilora.core.adapt import add_lora, lora_disabled, lora_layers, trainable
 from minilora.core.lora import LoRALinear
 from minilora.core.quant import quantize
+from minilora.errors import InputError
 from minilora.models.layers import Linear
 
 
@@ -91,6 +92,14 @@ def test_all_linear_adapts_what_peft_does_and_starts_as_the_base(model, tmp_path
 
 
 @pytest.mark.parametrize(
+    "numbers", [{"rank": 0}, {"rank": 4.0}, {"rank": "4"}, {"alpha": None}, {"dropout": 1}], ids=str
+)
+def test_add_lora_refuses_bad_numbers(numbers):
+    with pytest.raises(InputError, match="add_lora: rank is"):
+        add_lora(nn.Sequential(nn.Linear(7, 5)), **numbers)
+
+
+@pytest.mark.parametrize(
     ("flags", "named"),
     [
         ({"targets": ["q_proj", "v_prj"]}, "Did you mean v_proj? Valid: all-linear, down_proj"),
@@ -99,12 +108,12 @@ def test_all_linear_adapts_what_peft_does_and_starts_as_the_base(model, tmp_path
         ({"targets": ["none", "q_proj"]}, "stands alone"),
         ({"targets": ["none"]}, "nothing to train"),
         ({"targets": ["lm_head"]}, "--unfreeze lm_head"),
-        ({"layers": ["0", "2"]}, "2 layers are numbered from 0 to 1"),
+        ({"layers": ["0", "2"]}, "--layers has 2, but no layer"),
         ({"layers": "1-0"}, "rising ranges"),
-        ({"layers": "0-999999999"}, "from 0 to 4095"),
+        ({"layers": "0-999999999"}, "below 10,000"),
         ({"layers": "first"}, "'first'"),
-        ({"layers": "0", "targets": "none", "unfreeze": "all"}, "Drop one"),
-        ({"layers": "0", "targets": "1.mlp.up_proj"}, "Layer 0 has none of the targets"),
+        ({"layers": "0", "targets": "none", "unfreeze": "all"}, "any of the targets"),
+        ({"layers": "0", "targets": "1.mlp.up_proj"}, "--layers has 0, but no layer"),
         ({"unfreeze": ["embed_token"]}, "Did you mean embed_tokens?"),
         ({"unfreeze": ["all"]}, "--targets none --unfreeze all"),
         ({"unfreeze": ["all"], "targets": "none", "quant": "nf4"}, "--quant none"),

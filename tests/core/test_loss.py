@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minilora.core import frozen_head, loss
+from minilora.core import loss
+from minilora.fast import head as frozen_head
 from minilora.models.layers import Linear
 
 
@@ -44,7 +45,9 @@ def batch_of(targets):
 
 @pytest.mark.parametrize("kind", [Linear, nn.Linear, Capped])
 @pytest.mark.parametrize("trained", [[], ["bias"], ["weight", "bias"]], ids=str)
-def test_chunks_equal_the_plain_loss_and_full_logits_never_exist(monkeypatch, kind, trained):
+def test_chunks_equal_the_plain_loss_and_full_logits_never_exist(
+    either_form, monkeypatch, kind, trained
+):
     monkeypatch.setitem(loss.LOGITS_IN_A_CHUNK, "cpu", 1)
     monkeypatch.setitem(frozen_head.BLOCKS, "cpu", (200, 128))
     torch.manual_seed(0)

@@ -38,15 +38,14 @@ def test_error_and_size(kind, error, bits):
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("shape", [(7, 13), (5, 80), (4, 96), (3, 2), (300, 128)])
-def test_four_bits_decode_as_a_plain_table_lookup(kind, shape):
+def test_four_bits_decode_as_a_plain_table_lookup(either_form, kind, shape):
     packed, state = bnb.quantize_4bit(gaussian(*shape), quant_type=kind, compress_statistics=True)
     scales = state.state2.code[state.absmax.long()]
     scales = scales * state.state2.absmax.repeat_interleave(256)[: len(scales)] + state.offset
     nibbles = torch.cat([packed >> 4, packed & 15], 1).flatten()[: shape[0] * shape[1]]
     expected = state.code[nibbles.long()] * scales.repeat_interleave(64)[: len(nibbles)]
     layer = quantize(gaussian(*shape), kind)
-    for found in (layer.plain_dense(), layer.dense()):
-        torch.testing.assert_close(found, expected.view(shape), atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(layer.dense(), expected.view(shape), atol=2e-4, rtol=1e-4)
 
 
 def test_int8_has_the_codes_of_bitsandbytes():
@@ -67,7 +66,7 @@ def test_views_zeros_and_casts(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_backward_is_right_in_any_dtype_and_keeps_nothing(kind, dtype):
+def test_backward_is_right_in_any_dtype_and_keeps_nothing(either_form, kind, dtype):
     layer, x, saved = quantize(gaussian(24, 80), kind), gaussian(5, 80).to(dtype), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = layer.eval()(x.requires_grad_())
@@ -90,10 +89,10 @@ def test_every_linear_is_quantised_whatever_the_targets_and_nothing_is_upcast(mo
 
 
 def combinations():
-    """The quick ones have each quantisation in each dtype, and in three of the families."""
+    """The quick ones have each family, each quantisation, and each dtype twice."""
     axes = (tiny.FAMILIES, ["none", *KINDS], ["fp32", "bf16", "fp16"], ["on", "off"])
     for family, quant, dtype, mode in itertools.product(*(range(len(axis)) for axis in axes)):
-        quick = family == (quant + dtype) % len(tiny.FAMILIES) and mode == (quant + dtype // 2) % 2
+        quick = (quant, dtype, mode) == ((family + 1) % 5, family % 3, family % 2)
         values = [axis[n] for axis, n in zip(axes, (family, quant, dtype, mode), strict=True)]
         yield pytest.param(*values, marks=[] if quick else pytest.mark.slow)
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import minilora
-from minilora.models.rope import angles, frequencies, plain_rotate, rotate
+from minilora.models.rope import angles, frequencies, rotate
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -50,17 +50,14 @@ def test_an_absent_mistral_window_is_4096_and_null_is_none(model, copy):
     assert tiny.ours(model("mistral-no-window")).pattern.window is None
 
 
-def test_the_fast_rotation_is_the_plain_one_and_both_turn_in_the_complex_plane():
+def test_rope_turns_each_pair_in_the_complex_plane():
     x = torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(0))
     positions = torch.tensor([0, 1, 7, 2, 90])
     speeds = frequencies({}, 8, 2048)
     angle = positions[:, None, None] * torch.tensor(speeds)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angle)
-    for found in (
-        plain_rotate(x, angle.cos(), angle.sin()),
-        rotate(x, angles(speeds, positions, x.dtype)),
-    ):
-        torch.testing.assert_close(found, torch.cat([turned.real, turned.imag], -1))
+    found = rotate(x, angles(speeds, positions, x.dtype))
+    torch.testing.assert_close(found, torch.cat([turned.real, turned.imag], -1))
 
 
 @pytest.mark.parametrize("variant", ["llama", "opt"])

@@ -58,7 +58,7 @@ def test_one_local_layer_is_enough_to_rule_out_a_kernel_that_takes_no_mask(model
 )
 def test_a_bad_window_is_refused_by_name(copy, refused, change):
     tiny.edit_json((folder := copy("qwen2-window")) / "config.json", **change)
-    assert f"{next(iter(change))} is " in refused("train", model=folder)
+    assert f": {next(iter(change))} " in refused("train", model=folder)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])

@@ -47,7 +47,7 @@ def test_unfreezing_either_of_a_tied_pair_trains_one_weight_here_and_in_peft(mod
     assert not torch.equal(head, tiny.theirs(model("opt")).lm_head.weight)
 
 
-@pytest.mark.parametrize("variant", tiny.FAMILIES)
+@pytest.mark.parametrize("variant", tiny.first_quick(tiny.FAMILIES, 2))
 def test_a_full_fine_tune_follows_transformers_and_saves_a_model(
     model, train, preview, data, variant
 ):
@@ -96,17 +96,15 @@ def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tm
     assert "trained too" not in train.last.err
 
 
-def test_new_tokens_learn_at_their_own_rate_or_the_run_says_that_they_have_not(
-    train, cli, tmp_path
-):
+def test_new_tokens_learn_at_their_own_rate(train, cli, tmp_path):
     rows = [{"prompt": f"{n} is", "completion": "<odd>"} for n in range(8)]
     flags = {"data": tiny.write_rows(tmp_path / "a.jsonl", rows), "add_tokens": ["<odd>", "<even>"]}
     run = train(steps=40, lr=5e-4, **flags)
-    assert "have not been learnt" not in train.last.err and "['<even>'] are in no" in train.last.err
+    assert "['<even>'] are in no" in train.last.err
     assert cli("generate", adapter=run, prompt="9 is", max_new_tokens=1).out == "<odd>\n"
     (tmp_path / "old.toml").write_text(f'format_version = 1\ndata = "{flags.pop("data").name}"')
-    train("old.toml", data=None, steps=40, lr=5e-4, **flags)
-    assert "have not been learnt" in train.last.err
+    at_the_usual_rate = train("old.toml", data=None, steps=40, lr=5e-4, **flags)
+    assert tiny.losses(at_the_usual_rate)[-1] > 2 * tiny.losses(run)[-1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,40 +1,47 @@
 """What each kind of hardware gets. The choices are pure functions, so none is needed."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-from minilora.system.precision import choose_precision
 
-from minilora.core.device import DTYPES, Device, card, check_build, choose_kernel, find_device
-from minilora.data.dialects import NAMES
+from minilora.core.attention import AttentionPattern
+from minilora.core.device import (
+    DTYPE_NAMES,
+    DTYPES,
+    Device,
+    card,
+    check_build,
+    choose_dtype,
+    choose_kernel,
+    find_device,
+)
 from minilora.errors import InputError
+from minilora.fast import set_attention
 from minilora.run.processes import as_the_weakest
 from minilora.system import memory
 from minilora.system.memory import GIB, host_memory
 
 WINDOWS = replace(card((8, 9)), has_flash=False, system="win32")
-# Device: dtype, scaler, and the kernel for that dtype, with a mask, for fp32, and for bf16.
+# Device: dtype, and the kernel for that dtype, with a mask, for fp32, and for bf16.
 TABLE = [
-    *((card(c), "fp16 True efficient efficient efficient math") for c in ((6, 1), (7, 0), (7, 5))),
-    *(
-        (card(c), "bf16 False flash efficient efficient flash")
-        for c in ((8, 0), (8, 6), (9, 0), (12, 0))
-    ),
-    (Device("cpu"), "fp32 False tiled flash tiled tiled"),
-    (Device("cpu", native_bf16=True), "bf16 False tiled flash tiled tiled"),
-    (Device("mps"), "fp32 False math math math math"),
-    (Device("mps", native_bf16=True), "bf16 False math math math math"),
-    (WINDOWS, "bf16 False efficient efficient efficient efficient"),
+    *((card(c), "fp16 efficient efficient efficient math") for c in ((6, 1), (7, 0), (7, 5))),
+    *((card(c), "bf16 flash efficient efficient flash") for c in ((8, 0), (8, 6), (9, 0), (12, 0))),
+    (Device("cpu"), "fp32 tiled flash tiled tiled"),
+    (Device("cpu", native_bf16=True), "bf16 tiled flash tiled tiled"),
+    (Device("mps"), "fp32 math math math math"),
+    (Device("mps", native_bf16=True), "bf16 math math math math"),
+    (WINDOWS, "bf16 efficient efficient efficient efficient"),
     # Each of two unlike devices chooses as the weaker does.
     *(
         (as_the_weakest(own, pair), expected)
         for pair, expected in [
-            ([card((8, 6)), card((7, 5))], "fp16 True efficient efficient efficient math"),
-            ([card((9, 0)), WINDOWS], "bf16 False efficient efficient efficient efficient"),
+            ([card((8, 6)), card((7, 5))], "fp16 efficient efficient efficient math"),
+            ([card((9, 0)), WINDOWS], "bf16 efficient efficient efficient efficient"),
             (
                 [Device("cpu", native_bf16=True), Device("cpu")],
-                "fp32 False tiled flash tiled tiled",
+                "fp32 tiled flash tiled tiled",
             ),
         ]
         for own in pair
@@ -43,18 +50,17 @@ TABLE = [
 
 
 @pytest.mark.parametrize(("device", "expected"), TABLE)
-def test_dtype_scaler_and_kernel(device, expected):
-    precision, reason = choose_precision(device, "auto")
-    calls = [
-        (precision.compute, False),
-        (precision.compute, True),
-        (torch.float32, False),
-        (torch.bfloat16, False),
-    ]
-    kernels, reasons = zip(*(choose_kernel(device, d, 128, mask) for d, mask in calls), strict=True)
-    assert " ".join([NAMES[precision.compute], str(precision.needs_scaler), *kernels]) == expected
-    assert precision.master == torch.float32 and reason and all(reasons)
-    assert not choose_precision(device, "auto", "bf16")[0].needs_scaler
+def test_dtype_and_kernel(device, expected):
+    def kernel(dtype, masked=False):
+        model = SimpleNamespace(dtype=dtype, pattern=AttentionPattern(128))
+        name, reason = set_attention(model, device, masked, "auto")
+        assert reason and model.pattern.kernel == name.replace("tiled", "flash")
+        return name
+
+    dtype, reason = choose_dtype(device)
+    kernels = [kernel(dtype), kernel(dtype, True), kernel(torch.float32), kernel(torch.bfloat16)]
+    assert " ".join([DTYPE_NAMES[dtype], *kernels]) == expected and reason
+    assert choose_dtype(device, master="bf16")[0] != torch.float16  # A scaler needs fp32 masters.
 
 
 @pytest.mark.parametrize(
@@ -74,9 +80,7 @@ def test_head_sizes(capability, dtype, head_dim, kernel):
 def test_a_forced_kernel_that_cannot_run_is_refused_without_weights(copy, refused):
     ((folder := copy("mistral")) / "model.safetensors").unlink()
     flags = {"model": folder, "attention": "flash", "device": "a100", "dry_run": True}
-    assert "needs --dtype bf16 or fp16. Use --attention auto or efficient" in refused(
-        "train", **flags
-    )
+    assert "needs --dtype bf16 or fp16. Use --attention auto" in refused("train", **flags)
     assert "takes no mask" in refused("train", dtype="bf16", **flags)
     assert "on cpu" in refused("train", model=folder, attention="efficient")
 
@@ -96,8 +100,8 @@ def test_a_build_without_kernels_for_the_card_is_caught_at_start(monkeypatch, ca
     answers = {"is_available": True, "device_count": 1, "get_arch_list": NEW_BUILD}
     for name, answer in (answers | {"get_device_capability": capability}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    with pytest.raises(InputError, match=r"pip install .*torch==2.13.0 .*cu126"):
-        find_device("auto")
+    with pytest.raises(InputError, match=r"pip install .*torch .*cu126"):
+        find_device("cuda")
 
 
 @pytest.mark.parametrize(

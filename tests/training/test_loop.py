@@ -1,39 +1,33 @@
 """The fast path against a plain one: transformers and PEFT, a row at a time, with full logits."""
 
 import random
-import re
+from itertools import product
 
 import pytest
 import tiny
 import torch
-from minilora.training.optim import built_in_optimizer
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minilora.core.adapt import add_lora, trainable
 from minilora.core.batch import Example, make_batch
 from minilora.core.loss import token_losses
-from minilora.data.examples import Examples
 from minilora.models.tokens import train_tokens
-from minilora.training import feed, loop
-from minilora.training.distributed import World
-from minilora.training.loop import TrainState, train_steps
+from minilora.training.loop import TrainState, train_step
 from minilora.training.objective import Objective
+from minilora.training.optimizer import make_optimizer
 from minilora.training.schedule import Hyperparameters
 
-
-def state_for(model, micro_tokens=10**6, scale=None, lr=0.0):
-    scaler = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
-    optimizer = built_in_optimizer("adamw", list(trainable(model).values()), lr, 0)
-    return TrainState(model.train(), optimizer, scaler, micro_tokens)
+QUANTS = ["none", "nf4", "int8", "w8a8"]
 
 
-def one_step(state, examples, objective=None, seed=0):
-    """A step on all of `examples`, with no log and no clipping."""
-    data = Examples()
-    for example in examples:
-        data.append(example)
-    hyper = Hyperparameters(100, len(examples), 1, 0, "constant", 0, seed, shuffle=False)
-    return next(train_steps(state, objective or Objective(), data, hyper, World()))
+def state_for(model, micro_tokens=10**6, lr=0.0):
+    return TrainState(model, make_optimizer(trainable(model).values(), lr), micro_tokens)
+
+
+def one_step(state, examples, seed=0):
+    """A step on all of `examples`, with no clipping."""
+    hyper = Hyperparameters(100, len(examples), 1, clip=0, seed=seed)
+    return train_step(state, [[example] for example in examples], hyper, Objective())
 
 
 def gradients(model, examples, micro_tokens, seed=0):
@@ -42,7 +36,9 @@ def gradients(model, examples, micro_tokens, seed=0):
     return torch.tensor(record["loss"]), grads
 
 
-@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "opt-post-norm", "falcon-40b", "falcon-rw"])
+@pytest.mark.parametrize(
+    "variant", tiny.first_quick(["falcon-rw", *tiny.FAMILIES, "opt-post-norm", "falcon-40b"], 4)
+)
 @pytest.mark.parametrize("seed", tiny.first_quick(range(3)))
 def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_path, variant, seed):
     rng = random.Random(seed)
@@ -93,9 +89,18 @@ def test_editing_one_row_leaves_its_neighbour_alone(model, variant):
     assert torch.equal(first[29:], second[29:]) and not torch.equal(first[:29], second[:29])
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_only_fp16_is_scaled_and_what_it_trains_is_fp32(model, dtype):
+    add_lora(ours := tiny.ours(model(), dtype=dtype))
+    state = state_for(ours)
+    assert state.scaler.is_enabled() == (dtype == "fp16")
+    assert {param.dtype for param in state.params} == {torch.float32}
+
+
 def test_an_fp16_overflow_changes_nothing_and_lowers_the_scale(model, tmp_path):
     tiny.peft_adapter(tmp_path, model())
-    state = state_for(tiny.ours(adapter=tmp_path, dtype="fp16"), scale=2.0**40, lr=0.1)
+    state = state_for(tiny.ours(adapter=tmp_path, dtype="fp16"), lr=0.1)
+    state.scaler.update(2.0**40)
     before = [param.clone() for param in state.params]
     examples = tiny.random_examples(random.Random(0), 2)
     record = one_step(state, examples)
@@ -122,31 +127,33 @@ class Cramped(Objective):
         return super().loss(model, batch)
 
 
-def test_a_step_that_runs_out_of_memory_is_redone_in_smaller_pieces(model, tmp_path):
+def test_a_step_that_runs_out_of_memory_is_redone_in_smaller_pieces(train):
     def fits(number, model, batch):  # The first pass fits, so there are gradients to throw away.
         return number == 1 or (len(batch.counts) == 1 and model.checkpointing)
 
-    tiny.peft_adapter(tmp_path, model())
-    examples = tiny.random_examples(random.Random(0), 6)
-    ample, tight = (state_for(tiny.ours(adapter=tmp_path), 200, lr=0.01) for _ in range(2))
-    expected = one_step(ample, examples)
-    found = one_step(tight, examples, Cramped(fits))
-    assert found | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-5)
-    assert tight.model.checkpointing and tight.micro_tokens < 200
+    flags = {"micro_tokens": 120, "steps": 2}
+    ample = train(**flags)
+    tight = train(plugins={"objective": Cramped(fits)}, **flags)
+    for key in ("loss", "grad_norm"):
+        assert tiny.losses(tight, key) == pytest.approx(tiny.losses(ample, key), rel=1e-4)
+    assert "redone in passes of" in train.last.err and "with checkpointing" in train.last.err
 
 
-@pytest.mark.parametrize("flags", [{}, {"quant": "nf4"}, {"unfreeze": "mlp", "targets": "q_proj"}])
-def test_when_even_that_fails_the_advice_is_accepted(train, flags):
-    train(plugins={"objective": Cramped(lambda *_: False)}, status=1, **flags)
+def test_when_even_that_fails_the_run_says_what_to_try(train):
+    train(plugins={"objective": Cramped(lambda *_: False)}, status=1)
     message = train.last.err.rpartition("minilora: ")[2]
-    advised = dict(re.findall(r"--(quant|optimizer|dtype) (\w+)", message))
-    assert message.startswith("Out of memory") and ("quant" in advised) == (not flags)
-    assert len(tiny.losses(train(steps=1, **flags | advised))) == 1
+    assert message.startswith("Out of memory") and "--max-length" in message
 
 
 @pytest.mark.parametrize(
     ("variant", "quant"),
-    tiny.diagonal_quick([*tiny.FAMILIES, "falcon-rw"], ["none", "nf4", "int8", "w8a8"]),
+    [
+        *tiny.diagonal_quick(["opt", "qwen3", "falcon-rw", "mistral"], QUANTS),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in product(["llama", "falcon", "qwen2-window"], QUANTS)
+        ),
+    ],
 )
 def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model, variant, quant):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""
@@ -159,28 +166,3 @@ def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model,
         loss = token_losses(ours.train(), make_batch(examples, "meta")).sum()
         found = torch.autograd.grad(loss, list(trainable(ours).values()))
     assert {(grad.device.type, grad.dtype) for grad in found} == {("meta", torch.float32)}
-
-
-def test_a_gpus_next_batch_is_made_before_the_host_waits_and_only_once(train, monkeypatch):
-    flags = {"micro_tokens": 60, "steps": 3}
-    plain = train(**flags)
-    events = []
-    sum_figures = World.sum_figures
-
-    def make(examples, device):
-        events.append("batch")
-        return make_batch(examples)
-
-    def wait(world, figures):
-        events.append("wait")
-        return sum_figures(world, figures)
-
-    monkeypatch.setattr(feed, "make_batch", make)
-    monkeypatch.setattr(World, "sum_figures", wait)
-    train(**flags)
-    in_turn = events.copy()
-    events.clear()
-    monkeypatch.setattr(loop, "Feed", lambda *given: feed.Feed(*given[:3], torch.device("meta")))
-    assert tiny.losses(train(**flags)) == tiny.losses(plain)
-    assert sorted(events) == sorted(in_turn) and events[-1] == "wait"
-    assert events.index("wait") == in_turn.index("wait") + 1

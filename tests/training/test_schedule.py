@@ -6,7 +6,7 @@ import tiny
 
 from minilora.core.batch import Example, make_batch
 from minilora.training.passes import largest_useful_pass, slots_in, split_into_passes
-from minilora.training.schedule import Hyperparameters, learning_rate, step_indices
+from minilora.training.schedule import Hyperparameters, learning_rate, step_groups
 
 HYPER = Hyperparameters(6, 4, lr=9, warmup=0, decay="cosine", clip=1, seed=0, shuffle=True)
 
@@ -25,10 +25,10 @@ def test_schedules(decay, warmup, expected):
 
 
 def test_each_epoch_is_another_order_of_all_rows():
-    first = [index for step in (1, 2, 3) for index in step_indices(HYPER, 10, step)]
-    second = [index for step in (4, 5, 6) for index in step_indices(HYPER, 10, step)]
+    first = [index for step in (1, 2, 3) for index in step_groups(range(10), HYPER, step)]
+    second = [index for step in (4, 5, 6) for index in step_groups(range(10), HYPER, step)]
     assert sorted(first) == sorted(second) == list(range(10)) != first != second
-    assert step_indices(replace(HYPER, shuffle=False), 10, 6) == [8, 9]
+    assert step_groups(range(10), replace(HYPER, shuffle=False), 6) == [8, 9]
 
 
 @pytest.mark.parametrize("seed", range(20))

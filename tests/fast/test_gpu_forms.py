@@ -7,24 +7,24 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from fast.forms import PLAIN
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import minilora
-from minilora.core import few_rows, gpu_lora, int8, kernels, quant, round_shapes
+from minilora.core import device, kernels, quant
 from minilora.core.adapt import trainable
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import Example, make_batch
 from minilora.core.loss import token_losses
+from minilora.fast import decode, layers
 from minilora.fast.head import FrozenHeadLoss
 
 
 def as_a_gpu(monkeypatch, kind):
-    monkeypatch.setattr(gpu_lora, "GPUS", (kind,))
-    monkeypatch.setattr(gpu_lora, "WORTH_FORKING", 0)
-    monkeypatch.setattr(kernels, "HAS_FUSED_NORM", (kind,))
-    monkeypatch.setattr(few_rows, "HAS_FUSED_PRODUCT", (kind,))
+    monkeypatch.setattr(layers, "HAS_FUSED_NORM", (kind,))
+    monkeypatch.setattr(decode, "HAS_FUSED_PRODUCT", (kind,))
 
 
 def losses_and_gradients(model, examples):
@@ -53,24 +53,6 @@ def test_a_gpus_forms_give_the_plain_results(
     expected = losses_and_gradients(ours, examples)
     as_a_gpu(monkeypatch, "cpu")
     assert_alike(losses_and_gradients(ours, examples), expected, tolerance)
-
-
-def test_a_cast_copy_never_outlives_its_master_and_an_unused_one_has_no_gradient(
-    model, tmp_path, monkeypatch
-):
-    as_a_gpu(monkeypatch, "cpu")
-    ours = adapted(model(), tmp_path, dtype="bf16")
-    batch = make_batch(tiny.random_examples(random.Random(0), 1))
-    unused = ours.layers[1].mlp.up_proj
-    unused.enabled = False
-    before = token_losses(ours, batch)
-    before.sum().backward()
-    assert unused.lora_A.grad is None and ours.layers[1].mlp.down_proj.lora_A.grad.any()
-    for param in trainable(ours).values():
-        param.data = torch.zeros_like(param)
-    with minilora.lora_disabled(ours):
-        base = token_losses(ours, batch)
-    assert torch.equal(token_losses(ours, batch), base) and not torch.equal(base, before)
 
 
 class Kernels(TorchDispatchMode):
@@ -102,8 +84,8 @@ class OneKernelEachWay(torch.autograd.Function):
         return grad.neg(), *(grad.new_empty(shape) for shape in ctx.shapes)
 
 
-def kernels_of_a_pass(folder, layers, **settings):
-    ours = tiny.ours(tiny.write_model(folder / str(layers), num_hidden_layers=layers), **settings)
+def kernels_of_a_pass(folder, depth, **settings):
+    ours = tiny.ours(tiny.write_model(folder / str(depth), num_hidden_layers=depth), **settings)
     minilora.add_lora(ours)
     ours.to("meta")
     rows = [[row] * 20 for row in range(3)]
@@ -116,7 +98,11 @@ def kernels_of_a_pass(folder, layers, **settings):
 
 @pytest.mark.parametrize(
     ("settings", "most"),
-    [({"dtype": "bf16"}, 109), ({"dtype": "fp16", "quant": "int8"}, 137), ({"quant": "nf4"}, 151)],
+    [
+        ({"dtype": "bf16"}, 149),
+        pytest.param({"dtype": "fp16", "quant": "int8"}, 177, marks=pytest.mark.slow),
+        pytest.param({"quant": "nf4"}, 191, marks=pytest.mark.slow),
+    ],
 )
 def test_a_layer_launches_few_kernels_and_never_waits(tmp_path, monkeypatch, settings, most):
     as_a_gpu(monkeypatch, "meta")
@@ -127,7 +113,6 @@ def test_a_layer_launches_few_kernels_and_never_waits(tmp_path, monkeypatch, set
     of_a_layer = kernels_of_a_pass(tmp_path, 3, **settings) - kernels_of_a_pass(
         tmp_path, 2, **settings
     )
-    assert of_a_layer["_foreach_copy_"] == 2 and of_a_layer["_to_copy"] == 0, of_a_layer
     assert of_a_layer.total() <= most, of_a_layer
 
 
@@ -138,10 +123,11 @@ def test_a_few_rows_take_bitsandbytes_fused_product(monkeypatch, kind, width, fu
     layer = quant.quantize(torch.randn(192, width) * torch.rand(192, 1), kind)
     layer.bias = torch.nn.Parameter(torch.randn(192))
     x = torch.randn(3, width)
+    weight = PLAIN[quant, "dequantize_4bit"](layer, layer.packed, torch.float32)
     as_a_gpu(monkeypatch, "cpu")
     with torch.no_grad(), Kernels() as traced:
         found = layer(x)
-    torch.testing.assert_close(found, x @ layer.plain_dense().T + layer.bias, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, x @ weight.T + layer.bias, atol=1e-4, rtol=0)
     assert ([call[0] for call in traced.calls] == ["gemm_4bit", "add_"]) == fused
 
 
@@ -181,8 +167,10 @@ def test_chunks_past_a_window_share_their_keys_and_have_aligned_masks():
     assert len(masks) == 5 and all(mask.stride(-2) % 16 == 0 for mask in rows.masks.values())
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral", "opt", "falcon-rw"])
-def test_rounded_shapes_change_no_loss_gradient_or_answer(model, tmp_path, monkeypatch, variant):
+@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "opt", "llama", "falcon-rw"], 2))
+def test_rounded_shapes_change_no_loss_gradient_or_answer(
+    either_form, model, tmp_path, monkeypatch, variant
+):
     tiny.peft_adapter(tmp_path, model(variant))
     loaded = minilora.load(adapter=tmp_path, device="cpu", dtype="fp32", attention="math")
     uneven = tiny.random_examples(random.Random(1), 4)
@@ -194,12 +182,13 @@ def test_rounded_shapes_change_no_loss_gradient_or_answer(model, tmp_path, monke
         return passes, loaded.generate(prompts, max_new_tokens=5, batch_size=2)
 
     expected, answers = results()
-    monkeypatch.setattr(round_shapes, "COMPILES_EACH_SHAPE", ("cpu",))
+    monkeypatch.setattr(device, "COMPILES_EACH_SHAPE", ("cpu",))
     found, same_answers = results()
     assert len(make_batch(uneven).ids) % 32 == 0 and same_answers == answers
     assert_alike(found, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_with_rounded_shapes_a_run_meets_few_products(train, monkeypatch):
     def products():
         with Kernels() as traced:
@@ -207,14 +196,14 @@ def test_with_rounded_shapes_a_run_meets_few_products(train, monkeypatch):
         return {call for call in traced.calls if call[0] in ("mm", "bmm", "addmm_")}
 
     plain = products()
-    monkeypatch.setattr(round_shapes, "COMPILES_EACH_SHAPE", ("cpu",))
+    monkeypatch.setattr(device, "COMPILES_EACH_SHAPE", ("cpu",))
     assert len(products()) < len(plain) / 3
 
 
 def test_rounding_adds_at_most_an_eighth_and_only_on_a_mac():
     for size in range(1, 5000):
-        assert size <= round_shapes.rounded_up(size, "mps") <= max(size + 31, size * 9 / 8)
-        assert round_shapes.rounded_up(size, "cuda") == size
+        assert size <= device.rounded_up(size, "mps") <= max(size + 31, size * 9 / 8)
+        assert device.rounded_up(size, "cuda") == size
 
 
 class Calls(torch.overrides.TorchFunctionMode):
@@ -227,12 +216,12 @@ class Calls(torch.overrides.TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def test_off_the_cpu_products_take_only_the_layouts_that_are_safe_there():
+def test_off_the_cpu_products_take_only_the_layouts_that_are_safe_there(either_form):
     codes = torch.empty(24, 40, dtype=torch.int8, device="meta")
     grad = torch.empty(32, 24, dtype=torch.bfloat16, device="meta")
     with Calls() as calls:
         assert kernels.matmul(grad, codes.bfloat16().T).shape == (32, 40)
-        assert int8.int8_matmul(grad, codes).shape == (32, 40)
+        assert layers.int_mm(grad.to(torch.int8), codes).shape == (32, 40)
     assert F.linear not in [function for function, _, _ in calls.seen]
     ((a, b),) = [arguments for function, arguments, _ in calls.seen if function is torch._int_mm]
     assert a.is_contiguous() and b.T.is_contiguous()

@@ -1,0 +1,1 @@
+from fast.forms import either_form as either_form
