@@ -6,6 +6,7 @@ python examples/small_trainer.py --model HuggingFaceTB/SmolLM2-135M --data rows.
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def read_json(path: Path) -> dict:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def read_tokenizer(folder: Path):
+def read_tokenizer(folder: Path) -> tuple:
     spec = read_json(folder / "tokenizer.json")
     if not spec:  # OPT has only GPT-2's two files.
         merges = (folder / "merges.txt").read_text(encoding="utf-8").strip().split("\n")
@@ -37,29 +38,33 @@ def read_tokenizer(folder: Path):
         splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
         spec = {"version": "1.0", "model": model, "pre_tokenizer": splitter}
     tokenizer = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x needs that
+    if hasattr(tokenizer, "compile"):  # Version 1.x has an API of its own.
+        tokenizer = tokenizer.compile()
+        return partial(tokenizer.encode, encode_special_tokens=True), tokenizer.token_to_id
+    tokenizer.encode_special_tokens = True  # A row that spells one gets plain text.
+    return tokenizer.encode, tokenizer.token_to_id
 
 
 def read_examples(path: Path, folder: Path, config: dict) -> list[Example]:
     """Each row is its prompt, then its completion and EOS. Only those two are trained."""
-    tokenizer = read_tokenizer(folder)
+    encode, id_of = read_tokenizer(folder)
     about = read_json(folder / "special_tokens_map.json")
     about |= read_json(folder / "tokenizer_config.json")
-    adds_bos = tokenizer.encode("").ids  # A tokenizer.json does so by itself.
-    bos = [config["bos_token_id"]] if about.get("add_bos_token") and not adds_bos else []
+    lacks_bos = about.get("add_bos_token") and not encode("").ids  # A tokenizer.json adds its own.
+    bos = [config["bos_token_id"]] if lacks_bos else []
     named = about.get("eos_token") or ""
-    eos = tokenizer.token_to_id(named["content"] if isinstance(named, dict) else named)
+    eos = id_of(named["content"] if isinstance(named, dict) else named)
     eos = stop_ids(config)[0] if eos is None else eos
 
     examples = []
     for line in path.read_text(encoding="utf-8-sig").strip().split("\n"):
         row = json.loads(line)
-        prompt = bos + tokenizer.encode(row["prompt"]).ids
+        prompt = bos + encode(row["prompt"]).ids
         # The completion is encoded as what follows the prompt. If the two fuse into one token,
         # which generation could never produce, other text stands in for the prompt.
         for before in (row["prompt"], "\n", ".", "0"):
-            start = tokenizer.encode(before).ids
-            joined = tokenizer.encode(before + row["completion"]).ids
+            start = encode(before).ids
+            joined = encode(before + row["completion"]).ids
             if joined[: len(start)] == start:
                 break
         answer = [*joined[len(start) :], eos]
@@ -96,7 +101,6 @@ def main(args: argparse.Namespace) -> None:
     for step in range(1, args.steps + 1):
         record = train_step(state, step_groups(data, hyper, step), hyper, Objective())
         print(json.dumps({"step": step, "loss": record["loss"]}), flush=True)
-
     save_adapter(model, args.output, {"base_model_name_or_path": base})
 
 

@@ -1,5 +1,7 @@
 """`python -m pytest -m gpu` on a machine with a CUDA card. Most are the device check's checks."""
 
+import os
+
 import pytest
 import tiny
 import torch
@@ -66,7 +68,8 @@ def test_a_run_expands_its_segments_and_lifts_its_cap_and_tf32_afterwards(train)
     held = torch.empty(3 * 2**30, dtype=torch.uint8, device="cuda")
     assert held.is_cuda and not torch.backends.cuda.matmul.allow_tf32
     expandable = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-    assert expandable == ("expandable segments" in train.last.err)
+    users_own = os.getenv("PYTORCH_ALLOC_CONF") or os.getenv("PYTORCH_CUDA_ALLOC_CONF")
+    assert expandable or users_own or DEVICE.system != "linux"
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

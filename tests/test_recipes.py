@@ -40,7 +40,7 @@ def test_no_recipe_is_left_out():
     assert {path.stem for path in (tiny.ROOT / "configs").glob("*.toml")} == set(RECIPES)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", tiny.first_quick(list(RECIPES), 2))
 def test_it_trains_reloads_and_generates(cli, model, tmp_path, name):
     (about, row), recipe = RECIPES[name], tiny.ROOT / f"configs/{name}.toml"
     base, flags = model(about["model_type"]), {"data": rows(row, tmp_path), "dtype": None}

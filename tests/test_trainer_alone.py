@@ -16,7 +16,8 @@ ROWS = [
     {"prompt": "Is it so?", "completion": " yes"},
     {"prompt": "A smile:", "completion": ") fuses with the colon"},
     {"prompt": "Two lines\n", "completion": "\nand a café ☕\n"},
-    *tiny.some_rows(7),
+    {"prompt": "What is <s> in HTML?", "completion": " <s>struck</s> text"},
+    *tiny.some_rows(6),
 ]
 
 
@@ -29,7 +30,7 @@ def copy_trainer(package):
 
 def run_python(*words):
     """What a child prints. The script's own folder comes first on its path, and it has no GPU."""
-    environment = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *map(str, words)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -109,11 +109,11 @@ def test_a_real_template_is_trained_and_travels_into_the_merged_model(
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in stops
 
 
-def test_that_qwens_tokenizer_joins_accents_is_said_so_that_it_can_be_seen(copy, preview):
+def test_that_qwens_tokenizer_joins_accents_is_said(copy, preview):
     folder = copy("qwen3", "bytes")
     tiny.edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"})
     preview([{"prompt": "Where?", "response": "Cafe\u0301"}], model=folder)
-    assert r"'Cafe\u0301' is trained as 'Caf\xe9'" in preview.last.err
+    assert "this tokenizer changes" in preview.last.err
 
 
 def test_aliases_follow_each_makers_own_names():

@@ -77,7 +77,7 @@ def test_the_users_own_tokenizer_gets_trained_rows_and_travels_with_the_adapter(
     tiny.assert_same_logits(tiny.ours(adapter=run), tiny.theirs(model(), run, len(saved)))
 
 
-@pytest.mark.parametrize("blank", ["zero", "copy"])
+@pytest.mark.parametrize("blank", tiny.first_quick(["copy", "zero"]))
 def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tmp_path, blank):
     folder = copy()
     weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
