@@ -45,19 +45,19 @@ def check(monkeypatch, capsys):
 
 def test_a_report_has_versions_figures_and_reasons_for_what_is_skipped(check, monkeypatch):
     monkeypatch.setattr(benchmark, "installed_peers", list)
-    only = [
-        "135m fp32 tiled",
-        "run: fp32 nf4",
-        "recovery: fp32 nf4",
-        "two cards",
-        "speed: fp32 nf4",
-    ]
-    text = check("--output", "report.md", "--only", *only, "run: bf16")
+    only = ["135m fp32 tiled nf4", "two cards", "speed: fp32 nf4", "run: bf16"]
+    text = check("--output", "report.md", "--only", *only)
     assert Path("report.md").read_text(encoding="utf-8") == text
-    assert torch.__version__ in text and "7 passed, 0 failed and 4 skipped" in text
+    assert torch.__version__ in text and "1 passed, 0 failed and 4 skipped" in text
     assert "| gradients: 135m fp32 tiled nf4 | passed | ran tiled; losses " in text
     for reason in ("PEFT is not installed", "it needs two CUDA cards", "this cpu only emulates"):
         assert f"| skipped | {reason}" in text
+
+
+@pytest.mark.slow
+def test_each_quantisation_a_whole_run_and_a_recovery_pass(check):
+    text = check("--only", "135m fp32 tiled", "run: fp32 nf4", "recovery: fp32 nf4")
+    assert "7 passed, 0 failed and 0 skipped" in text
 
 
 def scaled(function, factor=1.01):

@@ -24,11 +24,12 @@ def run_cells(cells, pip, **form):
         exec(re.sub(r"(?m)^%pip (.*)", r"pip(f'\1')", cell), names)
 
 
+@pytest.mark.slow
 def test_it_trains_qlora_and_shows_the_result(model, monkeypatch, capsys):
     shown, installed = [], []
     display = SimpleNamespace(SVG=lambda filename: shown.append(Path(filename).read_text()))
     monkeypatch.setitem(sys.modules, "IPython.display", display)
-    run_cells(CELLS, installed.append, REPOSITORY="file:///x", MODEL=str(model()), EPOCHS=0.1)
+    run_cells(CELLS, installed.append, REPOSITORY="file:///x", MODEL=str(model()), EPOCHS=0.2)
     assert installed == [["install", "git+file:///x"]]
     assert "<svg" in shown[0] and "exact" in shown[0]
     before, after = tiny.losses(Path("runs/qlora"), "eval_loss")

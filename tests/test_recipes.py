@@ -55,7 +55,7 @@ def test_it_trains_reloads_and_generates(cli, model, tmp_path, name):
     ).json
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", tiny.first_quick(list(RECIPES), 2))
 def test_its_plan_fits_its_hardware_at_full_length(cli, tmp_path, name):
     (about, row), recipe = RECIPES[name], tiny.ROOT / f"configs/{name}.toml"
     tiny.write_tokenizer(tmp_path / "m")

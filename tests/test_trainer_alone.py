@@ -51,8 +51,9 @@ def with_opts_tokenizer_files(folder):
 
 
 CASES = [
-    ("opt", "vocab.json", "nf4", "fp16"),
+    ("opt", "vocab.json", "int8", "fp16"),
     ("llama", "pieces", "none", "fp32"),
+    ("llama", "pieces", "nf4", "fp32"),
     ("llama", "legacy", "int8", "fp32"),
     ("opt", "bytes", "none", "fp32"),
     ("mistral", "pieces", "fp4", "fp32"),
@@ -113,7 +114,8 @@ assert not {"minilora", "tokenizers", "huggingface_hub", "jinja2"} & set(sys.mod
 """
 
 
-@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "opt", "falcon-rw", "qwen3"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["mistral", "opt", "falcon-rw", "qwen3"])
 def test_under_another_name_the_copy_generates_as_transformers_does(model, tmp_path, variant):
     copy_trainer(tmp_path / "theirs")
     prompts = [[9, 8, 7, *tiny.random_ids(length, seed=length)] for length in (11, 2, 5)]

@@ -119,6 +119,6 @@ def test_add_lora_refuses_bad_numbers(numbers):
         ({"unfreeze": ["all"], "targets": "none", "quant": "nf4"}, "--quant none"),
     ],
 )
-def test_bad_module_names_are_refused_without_weights(copy, refused, flags, named):
+def test_bad_module_names_are_refused_without_weights(copy, refused, data, flags, named):
     ((folder := copy()) / "model.safetensors").unlink()
-    assert named in refused("train", model=folder, **flags)
+    assert named in refused("train", model=folder, data=data, **flags)

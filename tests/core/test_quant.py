@@ -89,10 +89,10 @@ def test_every_linear_is_quantised_whatever_the_targets_and_nothing_is_upcast(mo
 
 
 def combinations():
-    """The quick ones have each family, each quantisation, and each dtype twice."""
+    """The quick ones have each quantisation once, and each dtype."""
     axes = (tiny.FAMILIES, ["none", *KINDS], ["fp32", "bf16", "fp16"], ["on", "off"])
     for family, quant, dtype, mode in itertools.product(*(range(len(axis)) for axis in axes)):
-        quick = (quant, dtype, mode) == ((family + 1) % 5, family % 3, family % 2)
+        quick = quant > 0 and (family, dtype, mode) == (quant - 1, quant % 3, quant % 2)
         values = [axis[n] for axis, n in zip(axes, (family, quant, dtype, mode), strict=True)]
         yield pytest.param(*values, marks=[] if quick else pytest.mark.slow)
 
@@ -117,13 +117,16 @@ def four_bit(kind="nf4", double=True, **more):
 
 @pytest.mark.parametrize(
     "how",
-    [
-        four_bit(),
-        four_bit("fp4", double=False),
-        four_bit(bnb_4bit_quant_storage="bfloat16"),
-        four_bit(llm_int8_skip_modules=["lm_head", "down_proj"]),
-        transformers.BitsAndBytesConfig(load_in_8bit=True),
-    ],
+    tiny.first_quick(
+        [
+            four_bit(),
+            transformers.BitsAndBytesConfig(load_in_8bit=True),
+            four_bit("fp4", double=False),
+            four_bit(bnb_4bit_quant_storage="bfloat16"),
+            four_bit(llm_int8_skip_modules=["lm_head", "down_proj"]),
+        ],
+        2,
+    ),
 )
 def test_a_checkpoint_that_bitsandbytes_saved(train, cli, refused, tmp_path, how):
     dense = tiny.write_model(
@@ -165,6 +168,7 @@ def test_nf4_on_smollm2_agrees_with_transformers_and_bitsandbytes(smollm2, tmp_p
     assert (a - b).norm() < 0.01 * b.norm()
 
 
+@pytest.mark.slow
 def test_a_plain_run_imports_neither_bitsandbytes_nor_the_oracles(model, data):
     code = (
         "import sys; from minilora.cli import main\n"

@@ -167,7 +167,7 @@ def test_chunks_past_a_window_share_their_keys_and_have_aligned_masks():
     assert len(masks) == 5 and all(mask.stride(-2) % 16 == 0 for mask in rows.masks.values())
 
 
-@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "opt", "llama", "falcon-rw"], 2))
+@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", "opt", "llama", "falcon-rw"]))
 def test_rounded_shapes_change_no_loss_gradient_or_answer(
     either_form, model, tmp_path, monkeypatch, variant
 ):

@@ -33,12 +33,13 @@ TYPES = [{}, {"dtype": torch.bfloat16, "tolerance": 0.015}]
 
 
 @pytest.mark.parametrize("how", TYPES)
-@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (5, 1)])
+@pytest.mark.parametrize("all_heads", tiny.first_quick([(6, 2), (3, 3), (5, 1)]))
 @pytest.mark.parametrize(
     ("shared", "lengths"),
     [(0, [1]), (0, [17, 9, 17]), (0, [128]), (5, [300, 290]), (270, [9] * 20)],
 )
-def test_tiled_attention(how, heads, kv_heads, shared, lengths):
+def test_tiled_attention(how, all_heads, shared, lengths):
+    heads, kv_heads = all_heads
     ids, paths = share_prefixes([[0] * shared + [row + 1] * n for row, n in enumerate(lengths)])
     pattern = AttentionPattern(8, kernel="math")
     rows = Rows(paths, "cpu")
@@ -94,7 +95,7 @@ def test_every_form_that_is_swapped_in_has_its_test():
 
 @pytest.mark.parametrize(
     ("variant", "quant"),
-    tiny.diagonal_quick(tiny.FAMILIES[1:], ["none", "nf4", "int8", "w8a8", "fp4"]),
+    tiny.diagonal_quick(["llama", "opt", "mistral", "falcon"], ["none", "nf4", "int8", "w8a8"]),
 )
 def test_without_the_swap_a_model_has_the_same_losses_gradients_and_answers(
     model, tmp_path, monkeypatch, variant, quant

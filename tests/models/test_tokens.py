@@ -11,12 +11,9 @@ from safetensors.torch import load_file, save_file
 NEW = [f"<new{n}>" for n in range(20)]  # more than the spare rows
 
 
+@pytest.mark.parametrize("variant", tiny.first_quick(["opt", "llama", "falcon", "opt-post-norm"]))
 @pytest.mark.parametrize(
-    ("variant", "setting"),
-    tiny.diagonal_quick(
-        ["opt-post-norm", "llama", "falcon", "opt"],
-        list(itertools.product([False, True], [NEW[-2:], NEW])),
-    ),
+    "setting", tiny.first_quick(list(itertools.product([False, True], [NEW, NEW[-2:]])))
 )
 def test_added_tokens_train_and_load_in_peft(model, train, cli, tmp_path, variant, setting):
     whole, tokens = setting
@@ -109,17 +106,21 @@ def test_new_tokens_learn_at_their_own_rate(train, cli, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("variant", "settings"),
-    [
-        ("llama", {}),
-        ("llama-tied-bias", {}),
-        ("llama-tied-bias", {"ensure_weight_tying": True}),
-        ("llama-tied-bias", {"modules_to_save": ["lm_head"]}),
-        ("llama", {"modules_to_save": ["embed_tokens"]}),
-    ],
+    "case",
+    tiny.first_quick(
+        [
+            ("llama", {}),
+            ("llama-tied-bias", {"ensure_weight_tying": True}),
+            ("llama-tied-bias", {}),
+            ("llama-tied-bias", {"modules_to_save": ["lm_head"]}),
+            ("llama", {"modules_to_save": ["embed_tokens"]}),
+        ],
+        2,
+    ),
     ids=str,
 )
-def test_a_peft_adapter_with_resized_modules_to_save_loads(model, train, variant, settings):
+def test_a_peft_adapter_with_resized_modules_to_save_loads(model, train, case):
+    variant, settings = case
     tokenizer = transformers.AutoTokenizer.from_pretrained(model(variant))
     tokenizer.add_tokens(NEW)
     tokenizer.save_pretrained("theirs")

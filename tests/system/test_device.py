@@ -77,12 +77,13 @@ def test_head_sizes(capability, dtype, head_dim, kernel):
     assert choose_kernel(card(capability), DTYPES[dtype], head_dim, False)[0] == kernel
 
 
-def test_a_forced_kernel_that_cannot_run_is_refused_without_weights(copy, refused):
+def test_a_forced_kernel_that_cannot_run_is_refused_without_weights(copy, refused, data):
     ((folder := copy("mistral")) / "model.safetensors").unlink()
     flags = {"model": folder, "attention": "flash", "device": "a100", "dry_run": True}
+    flags["data"] = data
     assert "needs --dtype bf16 or fp16. Use --attention auto" in refused("train", **flags)
     assert "takes no mask" in refused("train", dtype="bf16", **flags)
-    assert "on cpu" in refused("train", model=folder, attention="efficient")
+    assert "on cpu" in refused("train", model=folder, data=data, attention="efficient")
 
 
 NEW_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]

@@ -1,7 +1,6 @@
 """The fast path against a plain one: transformers and PEFT, a row at a time, with full logits."""
 
 import random
-from itertools import product
 
 import pytest
 import tiny
@@ -17,7 +16,7 @@ from minilora.training.objective import Objective
 from minilora.training.optimizer import make_optimizer
 from minilora.training.schedule import Hyperparameters
 
-QUANTS = ["none", "nf4", "int8", "w8a8"]
+OTHER_VARIANTS = ["opt", "llama", "falcon", "falcon-rw", "qwen2-window", "qwen3"]
 
 
 def state_for(model, micro_tokens=10**6, lr=0.0):
@@ -37,7 +36,7 @@ def gradients(model, examples, micro_tokens, seed=0):
 
 
 @pytest.mark.parametrize(
-    "variant", tiny.first_quick(["falcon-rw", *tiny.FAMILIES, "opt-post-norm", "falcon-40b"], 4)
+    "variant", tiny.first_quick(["mistral", *OTHER_VARIANTS, "opt-post-norm", "falcon-40b"], 3)
 )
 @pytest.mark.parametrize("seed", tiny.first_quick(range(3)))
 def test_sharing_splitting_and_checkpointing_leave_gradients_alone(model, tmp_path, variant, seed):
@@ -145,16 +144,8 @@ def test_when_even_that_fails_the_run_says_what_to_try(train):
     assert message.startswith("Out of memory") and "--max-length" in message
 
 
-@pytest.mark.parametrize(
-    ("variant", "quant"),
-    [
-        *tiny.diagonal_quick(["opt", "qwen3", "falcon-rw", "mistral"], QUANTS),
-        *(
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in product(["llama", "falcon", "qwen2-window"], QUANTS)
-        ),
-    ],
-)
+@pytest.mark.parametrize("variant", tiny.first_quick(["mistral", *OTHER_VARIANTS]))
+@pytest.mark.parametrize("quant", tiny.first_quick(["none", "nf4", "int8", "w8a8"], 2))
 def test_a_pass_makes_no_tensor_on_the_cpu_and_never_waits_for_the_device(model, variant, quant):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""
     ours = tiny.ours(model(variant), quant=quant, dtype="fp16")
