@@ -5,13 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from torch.nn.attention import SDPBackend
 
-from minilora.core import attention, cache, kernels, quant, tiled_attention
-from minilora.core.device import Device, card, find_device
+from minilora.core import attention, cache
+from minilora.core.device import Device, card
+from minilora.fast import attention as tiled_attention
+from minilora.fast import layers
+from minilora.run import checkpoint
+from minilora.run.memory import BITS
+from minilora.run.processes import choose_device
 from minilora.system.memory import GIB
-from minilora.training import state
 from scripts import benchmark, check_device, random_model
 from scripts.checks import report, runs
 from scripts.checks.common import Bench, Check, Setting
@@ -26,7 +31,7 @@ def check(monkeypatch, capsys):
     """Runs the command with no network, on a narrower model. It returns the report."""
     monkeypatch.setitem(random_model.SHAPES, "135m", random_model.SHAPES["135m"] | NARROW)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
-    monkeypatch.setattr("minilora.system.device.cpu_has_bf16", lambda: False)
+    monkeypatch.setattr("minilora.core.device.cpu_has_bf16", lambda: False)
     monkeypatch.setattr(report.gc, "collect", lambda: None)
 
     def run(*words, status=0):
@@ -40,19 +45,19 @@ def check(monkeypatch, capsys):
 
 def test_a_report_has_versions_figures_and_reasons_for_what_is_skipped(check, monkeypatch):
     monkeypatch.setattr(benchmark, "installed_peers", list)
-    only = [
-        "135m fp32 tiled",
-        "run: fp32 nf4",
-        "recovery: fp32 nf4",
-        "two cards",
-        "speed: fp32 nf4",
-    ]
-    text = check("--output", "report.md", "--only", *only, "run: bf16")
+    only = ["135m fp32 tiled nf4", "two cards", "speed: fp32 nf4", "run: bf16"]
+    text = check("--output", "report.md", "--only", *only)
     assert Path("report.md").read_text(encoding="utf-8") == text
-    assert torch.__version__ in text and "7 passed, 0 failed and 4 skipped" in text
+    assert torch.__version__ in text and "1 passed, 0 failed and 4 skipped" in text
     assert "| gradients: 135m fp32 tiled nf4 | passed | ran tiled; losses " in text
     for reason in ("PEFT is not installed", "it needs two CUDA cards", "this cpu only emulates"):
         assert f"| skipped | {reason}" in text
+
+
+@pytest.mark.slow
+def test_each_quantisation_a_whole_run_and_a_recovery_pass(check):
+    text = check("--only", "135m fp32 tiled", "run: fp32 nf4", "recovery: fp32 nf4")
+    assert "7 passed, 0 failed and 0 skipped" in text
 
 
 def scaled(function, factor=1.01):
@@ -64,22 +69,22 @@ def scaled(function, factor=1.01):
 
 
 FAULTS = {
-    "SwiGLU's backward": (kernels.SwiGLU, "backward", scaled, "135m fp32 math int8"),
-    "the norm's backward": (kernels.Normalise, "backward", scaled, "135m fp32 math int8"),
+    "SwiGLU's backward": (layers.SwiGLU, "backward", scaled, "135m fp32 math int8"),
+    "the norm's backward": (layers.Normalise, "backward", scaled, "135m fp32 math int8"),
     "attention": (tiled_attention.TiledAttention, "backward", scaled, "135m fp32 tiled int8"),
     "dequantising": (
-        quant.FourBitLinear,
+        layers,
         "block_absmax",
         lambda real: lambda layer: 1.2 * real(layer),
         "135m fp32 math nf4",
     ),
     "generation": (cache, "attention", lambda real: lambda *a: 0.9 * real(*a), "math int8"),
-    "not a number": (kernels.SwiGLU, "backward", lambda f: scaled(f, torch.nan), "math int8"),
-    "resuming": (state, "restore_weights", lambda real: lambda *_: None, "run: fp32 int8"),
+    "not a number": (layers.SwiGLU, "backward", lambda f: scaled(f, torch.nan), "math int8"),
+    "resuming": (checkpoint, "restore_weights", lambda real: lambda *_: None, "run: fp32 int8"),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", tiny.first_quick(list(FAULTS), 3))
 def test_it_fails_when_a_kernel_is_made_wrong(check, monkeypatch, fault):
     owner, name, spoil, only = FAULTS[fault]
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
@@ -131,7 +136,7 @@ def test_a_device_is_checked_in_all_that_it_can_run(device, dtypes, attentions):
         settings = [given["setting"] for given in of_kind if given]
         emulated = {"bf16"} if kind == "gradients" else set()
         assert {setting.dtype for setting in settings} == dtypes | emulated
-        assert {setting.quant for setting in settings} == {"none", *quant.BITS}
+        assert {setting.quant for setting in settings} == {"none", *BITS}
         named = {setting.attention for setting in settings} - {"auto"}
         assert named <= attentions and len(attentions - named) <= (kind != "gradients")
 
@@ -139,14 +144,12 @@ def test_a_device_is_checked_in_all_that_it_can_run(device, dtypes, attentions):
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", [Setting("fp32"), Setting("fp32", "auto", "nf4", ("--shard",))])
 def test_the_check_of_two_cards_passes_on_two_cpu_processes(tmp_path, setting):
-    assert "one process" in runs.check_two_processes(
-        Bench(find_device("cpu")[0], tmp_path), setting
-    )
+    assert "one process" in runs.check_two_processes(Bench(choose_device("cpu"), tmp_path), setting)
 
 
 @pytest.mark.slow
 def test_the_plan_and_the_speed_are_checked_beside_peft(capsys):
-    names = [check.name for check in all_checks(find_device("cpu")[0])]  # with this CPU's dtype
+    names = [check.name for check in all_checks(choose_device("cpu"))]  # with this CPU's dtype
     wanted = [name for name in names if name.startswith(("plan", "speed")) and "math" in name]
     assert check_device.main(["--device", "cpu", "--only", *wanted]) == 0
     assert "2 passed" in capsys.readouterr().out

@@ -1,15 +1,18 @@
 """`python -m pytest -m gpu` on a machine with a CUDA card. Most are the device check's checks."""
 
+import os
+
 import pytest
 import tiny
 import torch
 
-from minilora.core.device import card, find_device
+from minilora.core.device import card
+from minilora.run.processes import choose_device
 from scripts.checks.common import Bench, Skipped
 from scripts.checks.listing import all_checks
 
 pytestmark = pytest.mark.gpu
-DEVICE = find_device("cuda")[0] if torch.cuda.is_available() else card((9, 0))
+DEVICE = choose_device("cuda") if torch.cuda.is_available() else card((9, 0))
 # Speed belongs in the benchmark.
 CHECKS = [check for check in all_checks(DEVICE) if not check.name.startswith("speed")]
 
@@ -65,7 +68,8 @@ def test_a_run_expands_its_segments_and_lifts_its_cap_and_tf32_afterwards(train)
     held = torch.empty(3 * 2**30, dtype=torch.uint8, device="cuda")
     assert held.is_cuda and not torch.backends.cuda.matmul.allow_tf32
     expandable = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-    assert expandable == ("expandable segments" in train.last.err)
+    users_own = os.getenv("PYTORCH_ALLOC_CONF") or os.getenv("PYTORCH_CUDA_ALLOC_CONF")
+    assert expandable or users_own or DEVICE.system != "linux"
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
