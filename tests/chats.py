@@ -3,8 +3,11 @@
 import functools
 import itertools
 import json
+import re
 
 import tokenizers
+
+from minilora.chat.encode import CHUNK
 
 TOOL = {
     "name": "forecast",
@@ -78,3 +81,9 @@ def add_tokens(folder, tokens, special=True):
     for number, text in enumerate(sorted(set(tokens) - known), first):
         added.append(added[0] | {"id": number, "content": text, "special": special})
     path.write_text(json.dumps(spec))
+
+
+def smaller_chunks(size, longest_line):
+    """The pattern that divides a long text, for short ones."""
+    pattern = CHUNK.pattern.replace(str(2**18), str(size)).replace(str(2**20), str(longest_line))
+    return re.compile(pattern.replace(str(2**20 - 1), str(longest_line - 1)), CHUNK.flags)

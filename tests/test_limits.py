@@ -6,10 +6,9 @@ import tracemalloc
 
 import pytest
 import tiny
-from chats import assistant, chat, user
+from chats import assistant, chat, smaller_chunks, user
 
-from minilora.chat import encode
-from minilora.chat.tokenizer import Tokenizer
+from minilora.chat import encode, tokenizer
 from minilora.system import disk
 
 ECHO = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -56,7 +55,7 @@ def test_a_template_past_a_limit(model, refused, data, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("source", "named"), [("{% break %}", "not valid Jinja"), ("{{ '\\ud83d' }}", "half of a")]
+    ("source", "named"), [("{% break %}", "not valid Jinja"), ("{{ '\\ud83d' }}", "surrogates")]
 )
 def test_faults_that_jinja_lets_through(model, refused, data, tmp_path, source, named):
     (tmp_path / "t.jinja").write_text(source + ECHO)
@@ -104,27 +103,25 @@ def test_what_is_cut_is_not_tokenised_and_changes_no_token(
     ]
     flags = {"chat_template": "t.jinja", "system": "S", "max_length": 80}
     lengths = []
-    real = Tokenizer.encode_each
+    real = tokenizer.Tokenizer.encode
 
-    def watched(self, stretches):
-        stretches = list(stretches)
-        lengths.extend(map(len, stretches))
-        return real(self, stretches)
+    def watched(self, text):
+        lengths.append(len(text))
+        return real(self, text)
 
-    monkeypatch.setattr(Tokenizer, "encode_each", watched)
+    monkeypatch.setattr(tokenizer.Tokenizer, "encode", watched)
     found = preview(rows, **flags)
     assert max(lengths) <= 2000 and "2 cut, 1 skipped" in preview.last.err
-    monkeypatch.setattr(encode, "USUAL_TOKEN", 10**6)
+    monkeypatch.setattr(tokenizer, "USUAL_TOKEN", 10**6)
     assert preview(rows, **flags) == found and "2 cut, 1 skipped" in preview.last.err
 
 
-def test_a_text_with_no_line_ends_goes_in_stretches(preview, monkeypatch):
+def test_a_text_with_no_line_ends_goes_in_chunks(preview, monkeypatch):
     rows = [{"text": "yes es: " * 100}]
     expected = preview(rows)
-    monkeypatch.setattr(encode, "CHUNK", 30)
-    monkeypatch.setattr(encode, "LONGEST_LINE", 20)
+    monkeypatch.setattr(encode, "CHUNK", smaller_chunks(30, 20))
     assert preview(rows) == expected
-    assert max(map(len, encode.cut_into_stretches("a" * 500))) == 50
+    assert max(map(len, encode.CHUNK.findall("a" * 500))) == 50
 
 
 @pytest.mark.parametrize(

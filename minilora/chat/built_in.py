@@ -30,6 +30,9 @@ TOOLS = Path(__file__).with_name("tools.jinja")
 
 SPACE = "{{- ' ' }}"
 SPACE_UNLESS = "{{- '' if messages[0].content.startswith((%s)) else ' ' }}"
+FIND_SPACE_UNLESS = (
+    r"""\{\{- '' if messages\[0\]\.content\.startswith\(\((" ", .*?)\)\) else ' ' \}\}"""
+)
 # llama.cpp's startswith() takes no tuple. A loop's `else` runs if its `if` lets nothing through.
 SPACE_UNLESS_AS_A_LOOP = (
     r"{%- for start in [\1] if messages[0].content.startswith(start) %}"
@@ -86,8 +89,7 @@ def export_template(form: Format) -> str:
         steps += f"{{%- set {switch} = {switch} if {switch} is defined else true %}}"
     if "eos_token" in source and form.ends and form.ends[0] != form.eos:
         steps += f"{{%- set eos_token = {literal(form.eos)} %}}"  # as it was in training
-    space = re.escape(SPACE_UNLESS).replace("%s", '(" ", .*?)')
-    return steps + re.sub(space, SPACE_UNLESS_AS_A_LOOP, source)
+    return steps + re.sub(FIND_SPACE_UNLESS, SPACE_UNLESS_AS_A_LOOP, source)
 
 
 def export_settings(form: Format) -> Json:

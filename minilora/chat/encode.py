@@ -1,8 +1,8 @@
 """A conversation or a plain text -> token ids, and which of them are trained."""
 
 import hashlib
+import re
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
@@ -13,8 +13,16 @@ from minilora.chat.tokenizer import BREAK, Tokenizer, readable
 from minilora.core.batch import Example
 
 BLOCK_LENGTH = 1024  # Plain text is divided at this many tokens, unless --max-length is given.
-CHUNK = 2**18  # how many characters of a long text are encoded at once
-LONGEST_LINE = 2**20
+# The tokenizer takes many times a text's size in memory, so a long text goes in chunks. Each has
+# 2^18 characters, and goes on for at most 2^20 more, to a place where no token would go on.
+CHUNK = re.compile(
+    r""".{262144} (?: [^\n]{0,1048575} (?=\n)  # the end of that line,
+                    | .{0,1048576} \Z          # or of the text,
+                    | .{0,1048575} (?=[ ])     # or the last space,
+                    | .{1048576} )             # or anywhere
+    | .+""",
+    re.VERBOSE | re.DOTALL,
+)
 OPPOSITE = bytes.maketrans(b"\0\1", b"\1\0")
 
 
@@ -36,7 +44,9 @@ class Record:
     prompt_length: int = 0  # the tokens before the first answer; 0 for plain text
     text: Text | None = None  # what it was made from, uncut, if that is to be kept
     place: str = ""  # its file and row, if the text is kept
-    prompt_hashes: Sequence[int] = ()  # Rows that agree in these are held out together.
+    # These are hashes. Rows that agree in them are held out together.
+    first_prompt: int = 0
+    all_prompts: int = 0
     row_hash: int = 0  # of its row's cells, so no model or format changes it
 
     @property
@@ -50,7 +60,6 @@ class Encoder:
     max_length: int
     cuts: bool  # If not, a row with an answer is skipped when it is longer.
     train_on: str  # response, last or all
-    keeps_text: bool  # A metric or a list of the worst rows needs it beside the tokens.
     old_split: int | None  # the format version whose held-out split is wanted
     shared: Shared | None = None  # by all chats so far
 
@@ -102,7 +111,7 @@ class Encoder:
             # We mark the excluded answers instead, and train the rest. That takes one whole text.
             both = sorted(wanted + excluded)
             texts = mark_answers(form, chat, both, self.max_length, remarks).texts
-            untrained = [only(text.pieces, both, excluded) for text in texts]
+            untrained = only(texts[0].pieces, both, excluded) if len(texts) == 1 else []
         records = self.encode_marked(marked, remarks, untrained)
 
         reasons = any(turn.reasoning or "</think>" in turn.text for turn in answers.values())
@@ -112,12 +121,14 @@ class Encoder:
         return self.with_hashes(records, written, marked.prompts, answers[wanted[-1]].text)
 
     def encode_marked(
-        self, marked: Marked, remarks: Remarks, untrained: list[Pieces] | None = None
+        self, marked: Marked, remarks: Remarks, untrained: Pieces | None = None
     ) -> list[Record]:
-        """If `untrained` is one text, all of it is trained but for what it marks."""
+        """With `untrained`, all of that text is trained but for what it marks.
+
+        If it is empty, there is no such text, and only the marked answers are safe to train.
+        """
         limit = self.max_length
-        is_inverse = untrained and len(untrained) == 1
-        texts = untrained if untrained and is_inverse else [text.pieces for text in marked.texts]
+        texts = [untrained] if untrained else [text.pieces for text in marked.texts]
         is_cut = marked.is_cut
         records = []
         for pieces, text in zip_longest(texts, marked.texts):
@@ -126,13 +137,12 @@ class Encoder:
             is_cut |= kept[1::2] != pieces[1::2] or 1 in trained[limit:]
             trained = trained[:limit]
             prompt_length = trained.find(1)
-            if is_inverse:
+            if untrained:
                 trained = b"\0" + trained[1:].translate(OPPOSITE)
             elif prompt_length < 0:
                 continue
             elif self.train_on == "all" and untrained is None:
                 trained = b"\0".ljust(len(trained), b"\1")
-            text = text if self.keeps_text else None
             records.append(Record(array("i", ids[:limit]), trained, max(prompt_length, 0), text))
             if BREAK in "".join(kept):
                 remarks.append(
@@ -161,12 +171,14 @@ class Encoder:
         """
         if not written and len(records) == 1:
             written = [answer[:2000]]
-        hashes = tuple(stable_hash(readable(text).strip().encode()) for text in written)
+        texts = dict.fromkeys(readable(text).strip() for text in written)
+        hashes = [stable_hash(text.encode()) for text in texts]
         if self.old_split:
-            hashes = tuple(rendered) if self.old_split == 2 else ()
+            hashes = rendered if self.old_split == 2 else []
         for record in records:
-            prompt = record.ids[: record.prompt_length or None]
-            record.prompt_hashes = hashes or (stable_hash(prompt),)
+            own = hashes or [stable_hash(record.ids[: record.prompt_length or None])]
+            record.first_prompt = own[0]
+            record.all_prompts = own[-1]
         return records
 
 
@@ -209,32 +221,14 @@ def encode_pieces(pieces: Pieces, tokenizer: Tokenizer) -> tuple[list[int], byte
 def encode_blocks(text: str, form: Format, length: int) -> list[Record]:
     """Plain text, cut so that every token is in one block, and every block has a target."""
     tokenizer = form.tokenizer
-    bos = tokenizer.encode(tokenizer.bos)
+    bos = tokenizer.encode_cached(tokenizer.bos)
     body = form.one_bos(tokenizer.bos + form.with_end(text)).removeprefix(tokenizer.bos)
-    first, *rest = chunks(body)
-    ids = tokenizer.encode(first)
-    for chunk in rest:
-        ids += tokenizer.continuation(chunk)
+    ids: list[int] = []
+    for chunk in CHUNK.findall(body):
+        ids += tokenizer.continuation(chunk) if ids else tokenizer.encode(chunk)
 
     starts = list(range(0, len(ids), length - len(bos)))
-    if not bos and starts[-1] == len(ids) - 1 > 0:
+    if not bos and starts[-1] == len(ids) - 1 > 0:  # A token alone would be no target.
         starts[-1] -= 1
     blocks = (array("i", bos + ids[start:end]) for start, end in pairwise([*starts, None]))
     return [Record(block, b"\0".ljust(len(block), b"\1")) for block in blocks]
-
-
-def chunks(text: str) -> list[str]:
-    """The tokenizer takes many times a text's size in memory, so a long one goes in chunks.
-
-    Each ends before a new line, or else before a space, where no token would go on.
-    """
-    cuts = [0]
-    while True:
-        earliest = cuts[-1] + CHUNK
-        latest = earliest + LONGEST_LINE
-        end = text.find("\n", earliest, latest)
-        if end < 0 and latest >= len(text):
-            return [text[start:end] for start, end in pairwise([*cuts, None])]
-        if end < 0:
-            end = max(text.rfind(" ", earliest, latest), 0) or latest
-        cuts.append(end)

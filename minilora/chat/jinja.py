@@ -6,21 +6,22 @@ most that it could write.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import wraps
+from operator import length_hint
+from sys import getsizeof
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from minilora.chat.values import to_json
 from minilora.errors import InputError
-from minilora.system.disk import ESCAPED_HALF, check_characters
 
 MAX_SOURCE = 2**20  # characters
 MAX_OUTPUT = 2**25  # characters, twice what a row may have
@@ -35,10 +36,10 @@ SHALLOW = {
     "list", "items", "reverse", "map", "dictsort", "sort", "unique",
     "select", "reject", "selectattr", "rejectattr",
 }
-# These can write an argument, or that many spaces, in many places: at these characters, or anywhere.
-PLACES = {"%": "%", "format": "%{", "format_map": "{", "indent": "\n", "expandtabs": "\t"}
+# These can write an argument, or that many spaces, many times.
+FORMATS = {"%", "format", "format_map"}
 GROWING = {
-    *PLACES, "*", "join", "replace", "wordwrap", "tojson",
+    *FORMATS, "*", "join", "replace", "indent", "expandtabs", "wordwrap", "tojson",
     "center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes",
 }
 # fmt: on
@@ -83,7 +84,6 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
             finalize=self.written,  # Jinja calls it on the value of each {{ }}.
         )
         self.source = source
-        self.may_write_a_half = ESCAPED_HALF.search(source)
         self.filters["tojson"] = to_json  # Jinja's own escapes HTML.
         self.filters = {name: self.paying(name, run) for name, run in self.filters.items()}
         self.filters |= {"_looped": self.looped, "_written": self.written}
@@ -96,7 +96,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         if len(source) > MAX_SOURCE:
             raise OverLimit("it is too long")
         try:
-            self.template = self.from_string(self.with_checks(self.parse(source)))
+            self.template = self.from_string(self.parse_with_checks(source))
         except (RecursionError, MemoryError):
             raise OverLimit("it nests too deeply") from None
         except (TemplateError, SyntaxError, ValueError) as error:  # Python finds a stray break.
@@ -111,8 +111,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         self.spent = 0
         try:
             text = self.template.render(variables)
-            if self.may_write_a_half:
-                check_characters(text)
+            text.encode()  # This fails on half of a surrogate pair, which is no character.
             return text
         except OverLimit:
             raise
@@ -145,8 +144,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
     def pay_for(self, operation: str, subject: Any, *arguments: Any) -> None:
         """The one rule: a result is at most its subject, and the widest argument in each place."""
         if operation in INSTANT or operation in SHALLOW:
-            is_walked = operation in SHALLOW and isinstance(subject, Sized)
-            return self.pay(0, len(subject) if is_walked else 1)
+            return self.pay(0, length_hint(subject) if operation in SHALLOW else 1)
         size = self.size_of(subject)
         self.pay(size)
         if operation not in GROWING:
@@ -155,20 +153,20 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         places = len(subject) if operation == "join" else size
         if operation == "replace":
             places = str(subject).count(str(arguments[0]))
-        if operation in PLACES:
-            places = sum(map(str(subject).count, PLACES[operation]))
-        if operation in ("%", "format", "format_map"):
+        if operation in FORMATS:
+            places = sum(map(str(subject).count, "%{"))
             widths += map(int, FIELD_WIDTH.findall(str(subject)))
         self.pay((places + 1) * max(widths, default=0))
 
     # The rest leads each kind of operation to that rule.
 
-    def with_checks(self, tree: nodes.Template) -> nodes.Node:
+    def parse_with_checks(self, source: str) -> nodes.Node:
         """Jinja has no hook for loops and `~`, so filters are put into the parsed template."""
 
         def through(name: str, value: nodes.Node) -> nodes.Filter:
             return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
+        tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = through("_looped", loop.iter)
         for joined in list(tree.find_all(nodes.Concat)):
@@ -209,11 +207,10 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         return super().call(context, function, *arguments, **options)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+":
-            if isinstance(left, str | list | tuple):
-                item_size = 1 if isinstance(left, str) else 8
-                self.pay(item_size * (len(left) + len(right)))
-            return left + right
+        if operator == "+":  # A sum is at most twice the limit, so it may pay afterwards.
+            total = left + right
+            self.pay(len(total) if isinstance(total, str) else getsizeof(total))
+            return total
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * (right if operator == "**" else 1)
             if bits + right.bit_length() > MAX_BITS:
@@ -221,7 +218,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         elif isinstance(left, int):
             self.pay_for(operator, right, left)
         else:
-            self.pay_for(operator, left, right, *(right if isinstance(right, tuple) else ()))
+            self.pay_for(operator, left, *(right if isinstance(right, tuple) else [right]))
         return super().call_binop(context, operator, left, right)
 
     def concat(self, pieces: Iterable[str]) -> str:
@@ -240,4 +237,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
         # Jinja would first try `message.role` as an attribute, and that failure is slow.
         if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
             return obj[attribute]
+        # Most templates ask for these in every turn, and they need none of the sandbox's checks.
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)

@@ -62,6 +62,8 @@ class Tokenizer:
         normalizer = {"type": "Sequence", "normalizers": steps}
         core = tokenizers.Tokenizer.from_str(json.dumps(spec | {"normalizer": normalizer}))
         self.core = core.compile() if hasattr(core, "compile") else core  # Version 1.x needs that.
+        # The fast form does not work out where each token stands in the text.
+        self.encode_batch = getattr(self.core, "encode_batch_fast", self.core.encode_batch)
         self.size: int = max(self.vocab.values()) + 1
         # What repeats from row to row, such as a system turn, is encoded once.
         self.encode_cached = lru_cache(32)(self.encode)
@@ -88,7 +90,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS: formats write their own."""
-        return self.core.encode(text, add_special_tokens=False).ids
+        return self.encode_batch([text], add_special_tokens=False)[0].ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.core.decode(list(ids), skip_special_tokens=False)
@@ -140,11 +142,6 @@ class Tokenizer:
             if text.lower() in ("[pad]", "<pad>", "<|pad|>"):
                 roles["pad_token"] = text
         return replace(self, spec=self.spec | {"added_tokens": list(added.values())}, roles=roles)
-
-    def with_ordinary(self, tokens: Collection[str]) -> "Tokenizer":
-        """These stay single tokens, but are no longer special, so a turn may say them."""
-        added = self.added | {text: self.added[text] | {"special": False} for text in tokens}
-        return replace(self, spec=self.spec | {"added_tokens": list(added.values())})
 
     def save(
         self,
@@ -208,7 +205,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise
     except Exception as error:  # tokenizers raises plain Exception
         raise InputError(
-            f"The tokenizer in {folder} is damaged ({error!r}). Fetch it again, or give --tokenizer."
+            f"The tokenizer in {folder} is damaged ({error!r}). Fetch it anew, or give --tokenizer."
         ) from None
 
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -30,7 +30,7 @@ from minilora.data.shapes import (
     without_answer,
 )
 from minilora.data.templates import RowTemplate, Templates
-from minilora.errors import InputError, did_you_mean
+from minilora.errors import InputError
 from minilora.system.disk import Json
 from minilora.system.messages import note
 
@@ -69,7 +69,7 @@ class Reading:
         if self.expand:
             with naming(row):
                 given = expanded(row, self.expand)
-            members = [make_row(row, value) for value in given]
+            members = [make_row(value, row.file, row.number, row.line) for value in given]
         if not any(self.templates):
             for member in members:
                 parse_turns(member)
@@ -140,17 +140,20 @@ class DataFile:
             problem = "hold token ids, and pre-tokenised rows are not read. Give their text."
         for template in filter(None, self.reading.templates):
             for name in set(template.columns) - row.keys():
-                guess = did_you_mean(name, map("{{{}}}".format, row))
                 problem = (
-                    f"lack {name!r}, which the template needs. {guess}Fix the template. To drop "
+                    f"lack {name!r}, which the template needs. Fix the template. To drop "
                     "one that an adapter brings, give its flag an empty text."
                 )
         return InputError(f"{row.place}: the columns {listed(row)} {problem}")
 
     def read(self, row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conversation | str:
         content = read_row(row, shape, escape, remarks)
+        unused = unused_columns(row, shape)
         if self.reading.checks_unused:
-            check_nothing_lost(row, shape, content)
+            check_nothing_lost(row, unused, content)
+        for name in unused:
+            if name not in self.first:  # Those of the first row were named at the start.
+                remarks.append(f"with the column {name[:80]!r}, which is not used")
         return content
 
     def read_prompt(self, row: Row, form: Format) -> tuple[str, Conversation | str]:
@@ -173,9 +176,6 @@ class DataFile:
         shape = self.shape
         form = encoder.form
         check_marks(row, shape, self.reading.split)
-        for name in unused_columns(row, shape):
-            if name not in self.first:  # Those of the first row were named at the start.
-                remarks.append(f"with the column {name[:80]!r}, which is not used")
         content = self.read(row, shape, form.escape, remarks)
         if isinstance(content, str):
             check_round_trip(row, content, form.tokenizer, remarks)
@@ -191,8 +191,8 @@ class DataFile:
             raise InputError(
                 "its prompt has been through a chat template already. Give the bare question, or "
                 "to train it just as it is, add:\n"
-                f"  --prompt-template {shlex.quote(f'{{{shape.columns[0]}}}')} --chat-template none "
-                "--trust-special-tokens"
+                f"  --prompt-template {shlex.quote(f'{{{shape.columns[0]}}}')} "
+                "--chat-template none --trust-special-tokens"
             )
         records = encoder.encode_chat(content, remarks)
         has_several_turns = len(content.with_system(form.shared.system or form.system).turns) > 3
@@ -205,8 +205,8 @@ class DataFile:
         return records
 
     def groups_of(
-        self, row: Row, members: list[Row], encoder: Encoder, remarks: Remarks
-    ) -> list[list[Record]]:
+        self, row: Row, members: list[Row], encoder: Encoder, remarks: Remarks, keeps_text: bool
+    ) -> list[Sequence[Record]]:
         if not members:
             raise Skip("the objective gives no rows for it")
         cells = "\0".join(str(cell)[:65536] for cell in row.values())
@@ -226,9 +226,11 @@ class DataFile:
         # The examples of one row, such as the blocks of a long text, must be told apart.
         for number, record in enumerate(records, row_hash):
             record.row_hash = number % 2**64
-            if encoder.keeps_text:
+            if keeps_text:
                 record.place = row.place
-        return [records] if len(members) > 1 else [[record] for record in records]
+            else:
+                record.text = None
+        return [records] if len(members) > 1 else list(zip(records))  # each alone
 
 
 def check_round_trip(row: Row, text: str, tokenizer: Tokenizer, remarks: Remarks) -> None:
@@ -237,12 +239,15 @@ def check_round_trip(row: Row, text: str, tokenizer: Tokenizer, remarks: Remarks
         sample = tokenizer.spelling.split(readable(text[:2000]))[0].strip()
         if tokenizer.decode(tokenizer.encode(sample)).strip() != sample:
             remarks.append(
-                "or more with text that this tokenizer changes; Warning: read it in `preview`, and "
-                "if it is wrong, give another --tokenizer"
+                "or more with text that this tokenizer changes. Warning: it is trained as "
+                "`preview` shows it. If that is wrong, give another --tokenizer"
             )
 
 
-def read_examples(files: list[DataFile], encoder: Encoder, max_rows: int | None) -> Examples:
+def read_examples(
+    files: list[DataFile], encoder: Encoder, max_rows: int | None, keeps_text: bool
+) -> Examples:
+    """A metric, or a list of the worst rows, needs each row's text beside its tokens."""
     groups = []
     rows_with: dict[str, list[object]] = defaultdict(list)  # for each remark
     rows = tqdm(islice(chain(*files), max_rows), "tokenising", unit=" rows", delay=1, disable=None)
@@ -252,15 +257,14 @@ def read_examples(files: list[DataFile], encoder: Encoder, max_rows: int | None)
         remarks: Remarks = []
         try:
             with naming(row):
-                groups += file.groups_of(row, members, encoder, remarks)
+                groups += file.groups_of(row, members, encoder, remarks, keeps_text)
         except Skip as reason:
             remarks = [f"skipped: {reason}"]
         for remark in dict.fromkeys(remarks):
             rows_with[remark].append(f"{row.file}:{row.number}" if files[1:] else row.number)
 
     lines = []
-    # Unused fields come last, since only they can be too many to show.
-    for remark in sorted(rows_with, key=lambda remark: remark.endswith("not used"))[:30]:
+    for remark in sorted(rows_with)[:30]:  # Only unused fields can be many, and they sort late.
         count = len(rows_with[remark])
         shown = ", ".join(map(str, rows_with[remark][:5])) + ", ..." * (count > 5)
         lines.append(f"{count:,} {remark} (row{'s' * (count > 1)} {shown})")
@@ -306,7 +310,7 @@ def old_read_prompt(self, row, shape, escape):  # type: ignore
     shape = replace(shape, answer=None)
     content = read_row(row, shape, escape, [])
     if self.checks_unused:
-        check_nothing_lost(row, shape, content)
+        check_nothing_lost(row, unused_columns(row, shape), content)
     return content if isinstance(content, str) else without_answer(content)
 
 

@@ -70,14 +70,6 @@ PARTS = {
     "tool_result": "result", "toolresult": "result", "tool_response": "result",
     "functionresponse": "result", "function_response": "result",
 }
-NAMES = {
-    ("instruction", "output"): "Alpaca",
-    ("instruction", "response"): "Dolly",
-    ("messages",): "OpenAI messages",
-    ("conversations",): "ShareGPT",
-    ("contents",): "Gemini",
-    ("text",): "plain text",
-}
 # fmt: on
 
 # An unused column is known by the last word of its name. These only say where a row comes from.
@@ -132,11 +124,11 @@ class Shape:
         return [name for origin in self.origins for name in columns_of(origin)]
 
     @cached_property
-    def optional(self) -> tuple[str, ...]:
+    def optional(self) -> list[str]:
         """The other columns that are read if they are there."""
         names: tuple[str, ...] = MARKS
         if self.text:
-            return names
+            return list(names)
         names += SYSTEMS
         if not isinstance(self.prompt, RowTemplate):
             names += TOOLS
@@ -144,13 +136,7 @@ class Shape:
             names += (*EXTRAS, "history")
         if isinstance(self.answer, str):
             names += REASONING
-        return tuple(name for name in names if name == "system" or name not in self.columns)
-
-    @cached_property
-    def name(self) -> str:
-        if RowTemplate in map(type, self.origins):
-            return "templates"
-        return NAMES.get(tuple(self.columns), "/".join(self.columns))
+        return [name for name in names if name == "system" or name not in self.columns]
 
     @cached_property
     def literal(self) -> bool:

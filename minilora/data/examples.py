@@ -34,7 +34,7 @@ class Question(NamedTuple):
 class Examples(Sequence[list[Example]]):
     """Groups of examples that stay together in every step, such as a pair. Most are one alone."""
 
-    groups: list[list[Record]]
+    groups: list[Sequence[Record]]
     counts: RowCounts  # of the files that these come from
     shared: Shared | None  # It is None if there was no chat among the rows.
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from huggingface_hub import list_repo_files, metadata_load
 
 from minilora.data.rows import listed
-from minilora.errors import InputError, did_you_mean
+from minilora.errors import InputError
 from minilora.system.hub import download
 from minilora.system.messages import note
 
@@ -24,8 +24,10 @@ PROSE = (".txt", ".md", ".markdown")
 KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".markdown", ".parquet")
 HIDDEN = re.compile(r"(^|/)(\.|__)")
 NOT_DATA = re.compile(
-    r"""(^|/)((readme|licen[cs]e|copying|notice|changelog|citation|contributing|sources|authors)\b
-    |(dataset_infos?|dataset_dict|state|metadata|requirements)\.(json|txt))[^/]*$""",
+    r"""(^|/) (\. | __ | (
+        (readme|licen[cs]e|copying|notice|changelog|citation|contributing|sources|authors)\b
+        | (dataset_infos?|dataset_dict|state|metadata|requirements)\.(json|txt)
+    )[^/]*$)""",
     re.IGNORECASE | re.VERBOSE,
 )
 TRAIN = "train|training"
@@ -71,22 +73,18 @@ def choose_splits(names: list[str], split: Split, source: str) -> list[str]:
     if not chosen or (len(chosen) > 1 and split is TRAINING):
         raise InputError(
             f"{source} has the splits {listed(names)}, and not exactly one of them is named as the "
-            f"{split.name} split. Give one in a file of its own, or as {HUB}OWNER/NAME/CONFIG/SPLIT."
+            f"{split.name} split. Give it its own file, or on the Hub name it as /CONFIG/SPLIT."
         )
     return chosen
 
 
 def choose_files(names: list[str], split: Split) -> list[str]:
     """Among the relative paths of a folder or a repository."""
-    data = list(filter(is_data, filter(may_be_data, sorted(names))))
+    data = list(filter(is_data, filterfalse(NOT_DATA.search, sorted(names))))
     if any(kind_of(name) not in PROSE for name in data):  # Then Markdown is documentation.
         data = [name for name in data if kind_of(name) not in MARKDOWN]
     data = [name for name in data if not is_named_for(name, split.other_words)]
     return [name for name in data if is_named_for(name, split.words)] or data
-
-
-def may_be_data(name: str) -> bool:
-    return not HIDDEN.search(name) and not NOT_DATA.search(name)
 
 
 def announce(chosen: list[str], names: list[str], source: str, split: Split) -> None:
@@ -98,9 +96,6 @@ def announce(chosen: list[str], names: list[str], source: str, split: Split) -> 
             "Name the file itself, or convert it."
         )
     note(f"From {source}: {', '.join(chosen)}" + (f" (not {listed(left)})" if left else ""))
-    unknown = list(filterfalse(is_data, filter(may_be_data, left)))
-    if unknown:
-        note(f"Warning: {listed(unknown)} are of no known kind. If they are data, convert them.")
 
 
 def find_files(sources: Sequence[str], split: Split, find_results: FindResults) -> dict[str, Path]:
@@ -113,9 +108,8 @@ def find_files(sources: Sequence[str], split: Split, find_results: FindResults) 
         elif path.is_dir():
             files |= from_folder(path, split, find_results)
         elif not path.exists():
-            guess = did_you_mean(path.name, [file.name for file in path.parent.glob("*")])
             raise InputError(
-                f"{source} does not exist. {guess}Check the path. For a data set on the Hub, write "
+                f"{source} does not exist. Check the path. For a data set on the Hub, write "
                 f"{HUB}OWNER/NAME"
             )
         elif is_data(source):
@@ -150,19 +144,16 @@ def from_hub(source: str, split: Split) -> dict[str, Path]:
     repo, revision, path = found.groups("")
     # A revision may have slashes in it, as refs/convert/parquet has. Only the Hub knows where it
     # ends, and git lets no branch's name go on from another's, so the first that exists is it.
-    revision = unquote(revision)
+    revision = unquote(revision or "main")
     while True:
         try:
-            everything, is_whole = list_files(repo, revision or None)
+            everything, is_whole = list_files(repo, revision)
             break
         except InputError:
-            if not (revision and path):
+            if not (found[2] and path):
                 raise
             part, _, path = path.partition("/")
             revision += f"/{part}"
-
-    def fetch(names: list[str]) -> Path:
-        return download(repo, revision or None, [], "dataset", needed=names)
 
     chosen = [path]
     if not is_data(path):
@@ -172,7 +163,7 @@ def from_hub(source: str, split: Split) -> dict[str, Path]:
         chosen = [folder + name for name in inside]
         # A name alone settles it only if it leaves one file, and says that this is the split.
         if len(chosen) != 1 or not is_named_for(chosen[0], split.words):
-            configs = read_configs(fetch(["README.md"])) if "README.md" in everything else {}
+            configs = read_configs(repo, revision) if "README.md" in everything else {}
             declared = declared_files(configs, path, everything, source, split)
             if declared is None:  # Then each folder that holds the split is a config of its own.
                 check_one_config(set(filter(None, map(above_the_split, inside))), source)
@@ -181,20 +172,21 @@ def from_hub(source: str, split: Split) -> dict[str, Path]:
         announce(chosen, names, source, split)
         if not is_whole:
             check_shards(chosen, source)
-    local = fetch(chosen)
+    local = download(repo, revision, [], "dataset", needed=chosen)
     return {f"{HUB}{repo}/{name}": local / name for name in chosen}
 
 
-def list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
+def list_files(repo: str, revision: str) -> tuple[list[str], bool]:
     """The data set's files, and whether that is surely all. Offline it is what was once fetched."""
     with suppress(Exception):  # If the cache cannot stand in, download() names the cause.
         return list_repo_files(repo, repo_type="dataset", revision=revision), True
     return list(files_in(download(repo, revision, [], "dataset"))), False
 
 
-def read_configs(folder: Path) -> dict[str, dict[str, list[str]]]:
+def read_configs(repo: str, revision: str) -> dict[str, dict[str, list[str]]]:
     """For each config that the card declares, the file patterns of each split."""
     configs: dict[str, dict[str, list[str]]] = {}
+    folder = download(repo, revision, ["README.md"], "dataset")
     with suppress(Exception):  # Many cards declare none, and any part of one may be malformed.
         for config in (metadata_load(folder / "README.md") or {})["configs"]:
             splits = configs.setdefault(str(config["config_name"]), {})

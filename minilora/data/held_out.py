@@ -3,8 +3,9 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
-from minilora.chat.encode import stable_hash
+from minilora.chat.encode import Record, stable_hash
 from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.system.messages import chose
@@ -14,29 +15,26 @@ MOST_BY_DEFAULT = 200
 FEWEST_ROWS = 20  # A smaller file has none to spare.
 
 
-def prompts_of(examples: Examples, which: int) -> list[int]:
-    """For each group, the hash of its first prompt (0), or of all its prompts (-1)."""
-    return [group[0].prompt_hashes[which] for group in examples.groups]
-
-
 def by_prompt(prompts: Iterable[int]) -> dict[int, list[int]]:
+    """The indices of the groups that have each prompt. The first of a group stands for it."""
     indices = defaultdict(list)
     for index, prompt in enumerate(prompts):
         indices[prompt].append(index)
     return indices
 
 
-def by_hash(examples: Examples, fraction: float | None, seed: int) -> set[int]:
+def by_hash(firsts: list[Record], fraction: float | None, seed: int) -> set[int]:
     """A prompt's side follows from its own hash, so it stays there when rows are added."""
-    count = len(examples)
+    count = len(firsts)
     held: set[int] = set()
     if fraction == 0 or (fraction is None and count < FEWEST_ROWS):
         return held
-    openings = prompts_of(examples, 0)
-    uses = Counter(openings)
+    uses = Counter(first.first_prompt for first in firsts)
     # Where many chats open alike, they are told apart by how they go on.
-    pairs = zip(openings, prompts_of(examples, -1), strict=True)
-    prompts = [whole if uses[opening] > count / 4 else opening for opening, whole in pairs]
+    prompts = (
+        first.all_prompts if uses[first.first_prompt] > count / 4 else first.first_prompt
+        for first in firsts
+    )
     hashes = by_prompt(stable_hash(f"{seed} {prompt}".encode()) for prompt in prompts)
 
     most = count if fraction else MOST_BY_DEFAULT
@@ -49,16 +47,16 @@ def by_hash(examples: Examples, fraction: float | None, seed: int) -> set[int]:
     return held
 
 
-def by_shuffle(examples: Examples, fraction: float | None, seed: int) -> set[int]:
+def by_shuffle(firsts: list[Record], fraction: float | None, seed: int) -> set[int]:
     """The split of format versions 1 and 2, which their runs keep."""
-    count = len(examples)
+    count = len(firsts)
     if fraction is None:
         wanted = min(count // 20, MOST_BY_DEFAULT)
     else:
         wanted = max(round(fraction * count), fraction > 0)
 
-    def shuffled(which: int) -> set[int]:
-        candidates = list(by_prompt(prompts_of(examples, which)).values())
+    def shuffled(prompts: Iterable[int]) -> set[int]:
+        candidates = list(by_prompt(prompts).values())
         random.Random(seed).shuffle(candidates)
         held: set[int] = set()
         for alike in candidates[1:]:
@@ -69,26 +67,24 @@ def by_shuffle(examples: Examples, fraction: float | None, seed: int) -> set[int
             held.update(smallest)
         return held
 
-    held = shuffled(0)
-    return max(held, shuffled(-1), key=len) if len(held) < wanted / 2 else held
+    held = shuffled(first.first_prompt for first in firsts)
+    if len(held) >= wanted / 2:
+        return held
+    return max(held, shuffled(first.all_prompts for first in firsts), key=len)
 
 
 def hold_out(
     examples: Examples, fraction: float | None, seed: int, old_split: int | None
 ) -> tuple[Examples, Examples]:
     """The examples to train on, and the held-out ones."""
-    if old_split:
-        held = by_shuffle(examples, fraction, seed)
-        reason = f"shuffled, as format version {old_split} did"
-    else:
-        held = by_hash(examples, fraction, seed)
-        share = "--eval-fraction" if fraction else "about 5%, at most 200"
-        reason = f"{share}, by a hash of seed {seed} and the prompt"
-    if not held:
-        reason = "--eval-fraction" if fraction == 0 else "too few different prompts to spare any"
+    choose = by_shuffle if old_split else by_hash
+    held = choose([group[0] for group in examples.groups], fraction, seed)
+    reason = f"by seed {seed} and the prompt; --eval-fraction sets the share"
+    if not held and fraction != 0:
+        reason = "too few different prompts to spare any"
     held_out = examples.subset(sorted(held))
     chose("held out", f"{len(held_out.records):,} examples", reason)
-    return examples.subset(sorted(set(range(len(examples))) - held)), held_out
+    return examples.subset(n for n in range(len(examples)) if n not in held), held_out
 
 
 def without_held_out(examples: Examples, held_out: Examples) -> Examples:
@@ -96,7 +92,7 @@ def without_held_out(examples: Examples, held_out: Examples) -> Examples:
 
     Where that is every prompt, as in many answers to one question, the very same rows go.
     """
-    for key in (lambda record: record.prompt_hashes[-1], lambda record: stable_hash(record.ids)):
+    for key in (attrgetter("all_prompts"), lambda record: stable_hash(record.ids)):
         seen = {key(group[0]) for group in held_out.groups}
         rest = [index for index, group in enumerate(examples.groups) if key(group[0]) not in seen]
         if rest:

@@ -1,6 +1,5 @@
 """A file -> rows of columns, however the tool that wrote it laid them out."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from minilora.data.files import PROSE, Split, choose_splits, is_named_for, is_sp
 from minilora.data.rows import DECODER, MAX_ROW, Fits, Found, Row, column, listed, naming
 from minilora.data.tables import table_rows
 from minilora.errors import InputError
-from minilora.system.disk import MAX_UNPACKED, Json, check_json, read_bytes, read_text
+from minilora.system.disk import MAX_UNPACKED, TOO_DEEP, Json, check_json, read_bytes, read_text
 from minilora.system.messages import note
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
@@ -30,7 +29,7 @@ def read_rows(
         # JSON is Unicode by its specification, so there nothing is guessed.
         text = read_text(path, name, encoding, REMEDY, guess="json" not in kind)
         if kind in PROSE:  # The whole file is one row, which may have any length.
-            yield make_row(Row(name, 1), {"text": text})
+            yield make_row({"text": text}, name, 1)
             return
         if kind in DELIMITERS:
             found = table_rows(name, text, DELIMITERS[kind], fits)
@@ -38,23 +37,21 @@ def read_rows(
             found = json_rows(name, text, fits, split)
 
     for number, (line, value) in enumerate(found, 1):
-        row = Row(name, number, line)
+        row = make_row(value, name, number, line)
         with naming(row):
-            source = repr(value)
+            source = repr(row)
             if len(source) > MAX_ROW:
                 raise InputError(f"longer than {MAX_ROW:,} characters. Split it.")
-            check_json(value, source)
-        yield make_row(row, value)
+            check_json(row, source)
+        yield row
 
 
-def make_row(place: Row, value: Any) -> Row:
-    """A row with the cells of `value`. It stands in its file where `place` does."""
-    row = Row(place.file, place.number, place.line)
+def make_row(value: Any, file: str, number: int, line: int | None = None) -> Row:
+    row = Row(file, number, line)
     if are_turns(value):
         value = {"messages": value}
     if not isinstance(value, dict):
-        shown = json.dumps(value, default=str)[:40]
-        raise InputError(f'{row.place}: {shown} is not an object. Write rows as {{"text": "..."}}.')
+        raise InputError(f'{row.place} is not an object. Write rows such as {{"text": "..."}}.')
     row.update(zip(map(column, value), value.values(), strict=True))
     if len(row) < len(value):
         raise InputError(f"{row.place}: two of {listed(value)} have one name. Rename one.")
@@ -79,11 +76,13 @@ def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
         number += 1
         line += text.count("\n", line_counted_to, start)
         line_counted_to = start
-        with naming(Row(name, number, line)):
-            try:
-                value, end = DECODER.raw_decode(text, start)
-            except ValueError as error:
-                raise InputError(f"not valid JSON ({error}). Fix or remove the row.") from None
+        try:
+            value, end = DECODER.raw_decode(text, start)
+        except RecursionError:
+            raise InputError(f"{Row(name, number, line).place}: it is {TOO_DEEP}") from None
+        except ValueError as error:
+            place = Row(name, number, line).place
+            raise InputError(f"{place}: not valid JSON ({error}). Fix or remove it.") from None
 
         is_whole_file = number == 1 and not in_array and not NOT_A_GAP.search(text, end)
         items = unwrap(name, value, fits, split) if is_whole_file else None
@@ -139,11 +138,11 @@ def frame_rows(value: Json) -> list[Json] | None:
         return None
     series = [list(cell.values()) if isinstance(cell, dict) else cell for cell in value.values()]
     for cells in series:
-        if not isinstance(cells, list) or len(cells) != len(series[0]):
+        if not isinstance(cells, list) or not {dict, list}.isdisjoint(map(type, cells)):
             return None
-        if any(isinstance(cell, dict | list) for cell in cells):
-            return None
-    return [dict(zip(value, row, strict=True)) for row in zip(*series, strict=True)]
+    with suppress(ValueError):  # Their lengths differ.
+        return [dict(zip(value, row, strict=True)) for row in zip(*series, strict=True)]
+    return None
 
 
 def parquet_rows(name: str, path: Path) -> Found:

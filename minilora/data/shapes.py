@@ -58,12 +58,9 @@ def read_row(row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conver
             )
         return as_text(row.get("text"))
 
-    def turns_in(name: str) -> list[Turn]:
-        return escaped(read_turns(row.get(name) or [], name), escape)
-
     others = {name: row[name] for name in shape.optional if name in row}
     if shape.chat:
-        turns = turns_in(shape.chat)
+        turns = turns_in(row.get(shape.chat), shape.chat, escape)
     else:
         turns = turns_from(row, shape.prompt, "user", escape)
         for turn in turns:
@@ -72,7 +69,7 @@ def read_row(row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conver
             if extra.strip():
                 turns[-1].text += "\n\n" * bool(turns[-1].text) + escape(extra)
         if "history" in others:
-            turns = turns_in("history") + turns
+            turns = turns_in(row["history"], "history", escape) + turns
 
     if shape.chat and shape.answer and turns and turns[-1].role == "assistant":
         remarks.append(f"with the column {shape.answer!r} after a chat's own answer, not used")
@@ -109,13 +106,14 @@ def turns_from(
     if role == "assistant" and dialects.is_turn(cell):
         cell = [cell]
     if are_turns(cell):
-        return escaped(read_turns(cell, origin), escape)
+        return turns_in(cell, origin, escape)
     if remarks is not None and isinstance(cell, dict | list):
         remarks.append(f"with a list or an object as {origin!r}, trained as its JSON")
     return [Turn(role, escape(as_text(cell)))]
 
 
-def escaped(turns: list[Turn], escape: Escape) -> list[Turn]:
+def turns_in(cell: Any, name: str, escape: Escape) -> list[Turn]:
+    turns = read_turns(cell or [], name)
     for turn in turns:
         turn.escape(escape)
     return turns
@@ -143,14 +141,14 @@ def without_answer(chat: Any) -> Conversation:
 
 
 def unused_columns(row: Row, shape: Shape) -> list[str]:
-    used = [*shape.columns, *shape.optional]
+    used = shape.columns + shape.optional
     if str(row.get("label")).lower() in ("true", "false"):
         used.append("label")
     return [name for name in row if name not in used]
 
 
-def check_nothing_lost(row: Row, shape: Shape, content: Conversation | str) -> None:
-    lost = [name for name in unused_columns(row, shape) if could_matter(name, row, content)]
+def check_nothing_lost(row: Row, unused: list[str], content: Conversation | str) -> None:
+    lost = [name for name in unused if could_matter(name, row, content)]
     if lost:
         raise InputError(
             f"what is in {listed(lost)} would not be used, and it could change what should be "

@@ -7,14 +7,14 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import Any
 
-from minilora.data.rows import MAX_ROW, Fits, Found, Row, column
+from minilora.data.rows import MAX_ROW, Fits, Found, column
 from minilora.errors import InputError
 from minilora.system.messages import note
 
 Line = tuple[int, list[str]]  # its number, and its cells. A quoted cell may go on to later lines.
 
 
-def split_lines(text: str, delimiter: str, **options: Any) -> Iterator[Line]:
+def split_lines(name: str, text: str, delimiter: str, **options: Any) -> Iterator[Line]:
     """Each line that is not blank."""
     csv.field_size_limit(MAX_ROW)
     lines = (found[0] for found in re.finditer(r".*\n|.+", text))
@@ -26,7 +26,10 @@ def split_lines(text: str, delimiter: str, **options: Any) -> Iterator[Line]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise csv.Error(line, str(error)) from None
+        raise InputError(
+            f"{name}, line {line}: {error}. Close each quoted cell, double the quotes inside it, "
+            "and split a cell that is longer than the limit."
+        ) from None
 
 
 def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[str]]:
@@ -34,8 +37,8 @@ def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[
     candidates = []
     for order, delimiter in enumerate(delimiters):
         head: list[Line] = []
-        with suppress(csv.Error):
-            head.extend(islice(split_lines(text, delimiter), 30))
+        with suppress(InputError):
+            head.extend(islice(split_lines("", text, delimiter), 30))
         for line, cells in head:
             names = [column(cell).lstrip("#").strip().strip('"') for cell in cells]
             # Among rows like it, one known name is no proof: a cell may just say "text".
@@ -68,57 +71,41 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
         raise InputError(f"{name}, line {start}: two columns have one name. Rename one.")
     if len(header) == 1:
         delimiter = "\0"  # There is one column, so a comma is part of the text.
-    is_unquoted = delimiter == "\t" and not uses_quotes(text, len(header))
+    is_unquoted = delimiter == "\t" and not uses_quotes(name, text, len(header))
     lines = split_lines(
+        name,
         text,
         delimiter,
         strict=True,
         skipinitialspace=len(header) > 1 and spaces_are_layout(name, text, delimiter),
         quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
     )
-    number = 0
-    try:
-        for line, cells in islice(lines, 1, None):
-            if list(map(column, cells)) == header and len(header) > 1:
-                note(f"{name}, line {line}: the header again, so not a row.")
-                continue
-            number += 1
-            if "".join(cells[len(header) :]).strip():
-                raise InputError(
-                    f"{Row(name, number, line).place}: {len(cells)} cells under {len(header)} "
-                    f"columns. Put double quotes around a cell that holds {delimiter!r}."
-                )
+    for line, cells in islice(lines, 1, None):
+        if "".join(cells[len(header) :]).strip():
+            raise InputError(
+                f"{name}, line {line}: {len(cells)} cells under {len(header)} columns. Put double "
+                f"quotes around a cell that holds {delimiter!r}."
+            )
+        if list(map(column, cells)) == header and len(header) > 1:
+            note(f"{name}, line {line}: the header again, so not a row.")
+        else:
             yield line, {key: cell for key, cell in zip_longest(header, cells, fillvalue="") if key}
-    except csv.Error as error:
-        line, cause = error.args
-        raise InputError(
-            f"{Row(name, number + 1, line).place}: {cause}. Close each quoted cell, double the "
-            "quotes inside it, and split a cell that is longer than the limit."
-        ) from None
 
 
 def spaces_are_layout(name: str, text: str, delimiter: str) -> bool:
     """In `a, b` the space may be layout or text. It is layout only if every delimiter has one."""
-    sample = text.lstrip("\n")[:100_000]
-    if has_space_after(sample, delimiter):
-        note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
-        return True
-    if has_space_after(sample.partition("\n")[0], delimiter):
-        note(
-            f"{name}: a space follows {delimiter!r} in the header but not in every row, so it "
-            "stays part of the cells. If that is wrong, remove those spaces."
-        )
-    return False
+    unquoted = re.sub(r'"[^"]*("|\Z)', '"', text.lstrip("\n")[:100_000])
+    if re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted):
+        return False
+    note(f"{name}: a space follows every {delimiter!r}, so it is not part of the cells.")
+    return True
 
 
-def has_space_after(text: str, delimiter: str) -> bool:
-    unquoted = re.sub(r'"[^"]*("|\Z)', '"', text)
-    return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
-
-
-def uses_quotes(text: str, width: int) -> bool:
+def uses_quotes(name: str, text: str, width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. Most scripts do not, so `"` is plain text."""
-    if any(len(cells) != width for _, cells in split_lines(text, "\t", quoting=csv.QUOTE_NONE)):
+    if any(
+        len(cells) != width for _, cells in split_lines(name, text, "\t", quoting=csv.QUOTE_NONE)
+    ):
         return True
     cells = re.findall(r'(?:^|\t)("[^\t\n]*)', text, re.MULTILINE)
     return all(re.fullmatch(r'"([^"]|"")*+"', cell) for cell in cells)

@@ -18,37 +18,34 @@ def unescape(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], text)
 
 
-class Segment(NamedTuple):
-    literal: str
-    keys: list[str]  # the field that follows the literal: a column, then keys inside it
-
-
 class RowTemplate:
     """Literal text and fields. `{a[0][b]}` reaches inside a column, and `{{` is a brace."""
 
-    def __init__(self, text: str, option: str) -> None:
-        self.segments: list[Segment] = []
+    def __init__(self, text: str) -> None:
+        # Each is a literal text, and the field that follows it: a column, then keys inside it.
+        self.segments: list[tuple[str, list[str]]] = []
         try:
             for literal, field, spec, conversion in Formatter().parse(unescape(text)):
                 if field is not None and (spec or conversion or not FIELD.fullmatch(field)):
                     raise ValueError(f"{{{field}...}} is not a column")
-                self.segments.append(Segment(literal, re.findall(r"[^\[\]]+", field or "")))
+                self.segments.append((literal, re.findall(r"[^\[\]]+", field or "")))
         except ValueError as error:
             raise InputError(
-                f"{option}: {error}. Write {{column}} for a cell, and {{{{ or }}}} for a brace."
+                f"The template {text!r}: {error}. Write {{column}} for a cell, and {{{{ or }}}} "
+                "for a brace."
             ) from None
         self.columns = list(dict.fromkeys(column(keys[0]) for _, keys in self.segments if keys))
         if not self.columns:
-            raise InputError(f"{option} names no column, so all rows are alike. Add a {{column}}.")
+            raise InputError(f"The template {text!r} names no column. Add a {{column}}.")
 
     def cells(self, row: Row) -> list[str]:
         return [as_text(look_up(row, keys)) if keys else "" for _, keys in self.segments]
 
     def fill(self, row: Row, escape: Callable[[str], str]) -> str:
-        """Empty if all its cells are. Only cells are escaped: a template may spell special tokens."""
+        """Empty if all its cells are. Only they are escaped: the rest may spell special tokens."""
         cells = self.cells(row)
         pairs = zip(self.segments, map(escape, cells), strict=True)
-        text = "".join(segment.literal + cell for segment, cell in pairs)
+        text = "".join(literal + cell for (literal, _), cell in pairs)
         return text if "".join(cells).strip() else ""
 
     def start(self, row: Row) -> str:
@@ -80,22 +77,15 @@ class Templates(NamedTuple):
 def parse_templates(prompt: str | None, response: str | None, text: str | None) -> Templates:
     if text and (prompt or response):
         raise InputError("--text-template is the whole row. Drop it, or the other templates.")
-    given = {"prompt": prompt, "response": response, "text": text}
-    return Templates(
-        **{
-            part: RowTemplate(source, f"--{part}-template")
-            for part, source in given.items()
-            if source
-        }
-    )
+    return Templates(*(RowTemplate(given) if given else None for given in (prompt, response, text)))
 
 
 def look_up(row: Row, keys: list[str]) -> Any:
     value = row.get(column(keys[0]))
     for key in keys[1:]:
         if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):
-            in_range = -len(value) <= int(key) < len(value)
-            value = value[int(key)] if in_range else None
+            index = int(key)
+            value = value[index] if -len(value) <= index < len(value) else None
         elif isinstance(value, dict) and (key in value or row.number > 1):
             value = value.get(key)
         elif value is not None:  # In the first row, an absent key is more likely a misspelling.

@@ -79,7 +79,7 @@ def is_exchange(item: Any, fields: Json) -> bool:
 
 def read_exchange(item: Any, fields: Json) -> list[Turn]:
     if isinstance(item, list):
-        return [Turn("user", as_text(item[0])), Turn("assistant", as_text(item[1]))]
+        fields = {"human": item[0], "assistant": item[1]}
     system = as_text(pop_first(fields, dialects.SYSTEMS))
     question = Turn("user", as_text(pop_first(fields, dialects.ASKERS)))
     answer = Turn("assistant", as_text(pop_first(fields, dialects.ANSWERERS)))

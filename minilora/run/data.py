@@ -3,23 +3,23 @@
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minilora.chat.conversation import Conversation
 from minilora.chat.encode import Encoder
 from minilora.chat.format import Format
 from minilora.core.batch import Example
 from minilora.data.dataset import DataFile, Reading, read_examples
-from minilora.data.dialects import Shape, sides_of
+from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.data.files import HELD_OUT, SAMPLE, TRAINING, Split, find_files
 from minilora.data.held_out import hold_out, without_held_out
 from minilora.data.pairs import equal_sides, pair_rows
 from minilora.data.readers import make_row, read_rows
 from minilora.data.rows import Row, naming
-from minilora.data.shapes import read_row, unused_columns, without_answer
+from minilora.data.shapes import turns_in, unused_columns, without_answer
 from minilora.data.templates import RowTemplate
 from minilora.errors import InputError
 from minilora.formats.run_folder.listing import results_among
@@ -78,21 +78,17 @@ def open_files(
         file = DataFile(name, read_rows(name, path, reading.fits, split, config.encoding), reading)
         files.append(file)
         unused = unused_columns(file.first, file.shape)
-        used = ", ".join(name for name in file.first if name not in unused)
-        reason = f"{file.shape.name}, from {used}"
+        reason = "from " + ", ".join(name for name in file.first if name not in unused)
         if unused:
             reason += f"; not used: {', '.join(unused)}"
         chose(what, "the bundled, model-written sample" if name == SAMPLE else name, reason)
-        if sides_of(unused) and answers:
-            note("To train on the preference for chosen over rejected, add --objective dpo.")
     return files
 
 
 def open_training_files(config: Config, objective: Objective | None) -> TrainingFiles:
     data = open_files(config, objective)
     if config.eval_data and config.eval_fraction is not None:
-        unused = "--eval-data" if config.eval_fraction == 0 else "--eval-fraction"
-        note(f"--eval-data and --eval-fraction are both set, so {unused} is not used.")
+        note("--eval-data wins over --eval-fraction, unless that is 0, which holds nothing out.")
     if not config.eval_data or config.eval_fraction == 0:
         return TrainingFiles(data, [])
     return TrainingFiles(data, open_files(config, objective, HELD_OUT))
@@ -110,12 +106,10 @@ def examples_from(
         description.max_length,
         bool(config.max_length),
         config.train_on,
-        keeps_text,
         config.old_split,
     )
-    examples = read_examples(files, encoder, max_rows)
-    if description.tokenizer.size > description.vocab:
-        check_ids(examples.used_ids(), description)
+    examples = read_examples(files, encoder, max_rows, keeps_text)
+    check_ids((max(record.ids) for record in examples.records), description)
     return examples
 
 
@@ -144,26 +138,21 @@ def seed_of_split(config: Config) -> int:
 
 def encode_rows(rows: Iterable[Json], description: "Description") -> list[Example]:
     """Rows from Python, of any shape that a file's may have."""
-    numbered = (make_row(Row("rows", number), row) for number, row in enumerate(rows, 1))
-    file = DataFile("rows", numbered, reading_of(replace(description.config, objective="sft")))
+    numbered = (make_row(row, "rows", number) for number, row in enumerate(rows, 1))
+    file = DataFile("rows", numbered, reading_of(description.config))
     return list(chain(*examples_from([file], description)))
 
 
 def read_prompts(files: list[DataFile], description: "Description") -> list[tuple[str, list[int]]]:
     """The text and the ids of --prompt, or else of each row's prompt."""
     config = description.config
-    form = description.form
-    prompts = []
     if config.prompt is not None:
-        prompts.append((config.prompt, prompt_ids(config.prompt, description)))
-        check_prompt(prompts[0][1], description.stored.sizes.positions)
+        return [(config.prompt, prompt_ids(config.prompt, description))]
+    prompts = []
     for file, row, _ in islice(chain(*files), config.max_rows):
         with naming(row):
-            text, content = file.read_prompt(row, form)
-            ids = form.prompt_ids(content)
-            check_prompt(ids, description.stored.sizes.positions)
-            check_ids(ids, description)
-        prompts.append((text, ids))
+            text, content = file.read_prompt(row, description.form)
+            prompts.append((text, checked(description.form.prompt_ids(content), description)))
     return prompts
 
 
@@ -171,23 +160,25 @@ def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list
     """For a prompt that is a text, or a list of messages."""
     form = description.form
     if isinstance(prompt, str):
-        ids = form.bare_prompt_ids(prompt)
-    elif isinstance(prompt, list | tuple):
-        row = make_row(Row("prompts", number), {"messages": list(prompt)})
-        with naming(row):
-            chat = read_row(row, Shape(chat="messages"), form.escape, [])
-            ids = form.prompt_ids(without_answer(chat))
-    else:
+        return checked(form.bare_prompt_ids(prompt), description)
+    if not isinstance(prompt, list | tuple):
         raise InputError(
             f"generate: prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "
             'messages such as [{"role": "user", "content": "Hello"}].'
         )
-    check_ids(ids, description)
-    return ids
+    with naming(Row("prompts", number)):
+        chat = Conversation(turns_in(list(prompt), "messages", form.escape))
+        return checked(form.prompt_ids(without_answer(chat)), description)
+
+
+def checked(prompt: list[int], description: "Description") -> list[int]:
+    check_prompt(prompt, description.stored.sizes.positions)
+    check_ids(prompt, description)
+    return prompt
 
 
 def check_ids(ids: Iterable[int], description: "Description") -> None:
-    highest = max(ids, default=0)
+    highest = max(ids)
     if highest >= description.vocab:
         text = description.tokenizer.decode([highest])
         raise InputError(

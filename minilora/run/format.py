@@ -1,4 +1,4 @@
-"""The options about text, and what an adapter recorded of them, turned into a tokenizer and a format."""
+"""The options about text, and what an adapter recorded of them -> a tokenizer and a format."""
 
 import re
 from dataclasses import replace
@@ -19,7 +19,7 @@ from minilora.chat.format import NO_CHAT_FORMAT, Format
 from minilora.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.data.dialects import Shape
 from minilora.data.templates import Templates, parse_templates, unescape
-from minilora.errors import InputError, did_you_mean
+from minilora.errors import InputError
 from minilora.formats.run_folder import names
 from minilora.options.config import Config
 from minilora.system.disk import Json, optional_json, read_text
@@ -30,7 +30,7 @@ from minilora.system.messages import chose, note
 def choose_tokenizer(
     config: Config, folder: Path, record: Json, model_vocab: int
 ) -> tuple[Tokenizer, range, bool]:
-    """The tokenizer, the ids that are new to the base in `folder`, and whether it is another one."""
+    """The tokenizer, its ids that are new to the base in `folder`, and whether it differs."""
     other = None
     if config.tokenizer:
         chose("tokenizer", config.tokenizer, "set by --tokenizer")
@@ -40,7 +40,7 @@ def choose_tokenizer(
             chose("tokenizer", config.adapter, "the adapter brings its own")
             other = Path(config.adapter)
         else:
-            chose("tokenizer", "the model's", "the adapter was trained with it, not with its own")
+            chose("tokenizer", "the model's", "the adapter was trained with it")
     tokenizer = load_tokenizer(other or folder)
     if not other and not config.add_tokens:
         return tokenizer, range(0), False
@@ -56,11 +56,6 @@ def choose_tokenizer(
     if not is_ours:  # For ours, this was done when it was saved.
         tokenizer = with_sayable_tokens(tokenizer, template, known)
     if config.add_tokens:
-        old = [
-            token for token in config.add_tokens if tokenizer.core.token_to_id(token) is not None
-        ]
-        if old:
-            note(f"Not new, so they keep their ids and rows: {' '.join(old)}")
         # A token that the chat template writes is structure, so no turn may forge it.
         special = [token for token in config.add_tokens if token in template]
         tokenizer = tokenizer.extended(config.add_tokens, special)
@@ -81,15 +76,13 @@ def size_of_base_tokenizer(folder: Path, replacement: Tokenizer) -> int | None:
 def with_sayable_tokens(tokenizer: Tokenizer, template: str, first_new_id: int) -> Tokenizer:
     """A new special token that is no part of the format was added for the rows to use."""
     structure = template + " ".join(tokenizer.roles.values())
-    new = [token for token, number in tokenizer.special.items() if number >= first_new_id]
-    # A template may put a token together from the name of a role.
-    tokens = [
-        t for t in new if t not in structure and not re.search("(?i)system|user|assistant", t)
-    ]
-    if not tokens:
-        return tokenizer
-    chose("new tokens", " ".join(tokens), "the format does not use them, so a turn may say them")
-    return tokenizer.with_ordinary(tokens)
+    for token, number in tokenizer.special.items():
+        # A template may put a token together from the name of a role.
+        names_a_role = re.search("(?i)system|user|assistant", token)
+        if number >= first_new_id and token not in structure and not names_a_role:
+            chose("new token", token, "the format does not use it, so a turn may say it")
+            tokenizer.added[token]["special"] = False
+    return replace(tokenizer)  # This builds it again, with those changes.
 
 
 def row_templates(config: Config) -> Templates:
@@ -102,10 +95,7 @@ def template_file(choice: str | None) -> str:
         return ""
     path = Path(choice).expanduser()
     if not path.is_file():
-        raise InputError(
-            f"--chat-template {choice} is no file. {did_you_mean(choice, NAMED_FORMATS)}"
-            "Give model, none, tools or a Jinja file."
-        )
+        raise InputError(f"--chat-template {choice} is no file. Give one, or model, none or tools.")
     return read_text(path)
 
 
@@ -122,7 +112,7 @@ def choose_format(
     """For data of these `shapes`, or for a live chat. `record` is the adapter's minilora.json."""
     if config.answer_after and shapes and not any(shape.text for shape in shapes):
         note("--answer-after is not used, since these rows are not plain text.")
-    source, reason = choose_template(config, record, tokenizer, shapes, chatting, training)
+    source, reason = choose_template(config, tokenizer, shapes, chatting, training)
     note(f"format        {reason}")
 
     shared = Shared(**record.get("shared", {}))
@@ -145,7 +135,6 @@ def choose_format(
 
 def choose_template(
     config: Config,
-    record: Json,
     tokenizer: Tokenizer,
     shapes: list[Shape],
     chatting: bool,
@@ -164,7 +153,7 @@ def choose_template(
     need_roles = any(shape.has_turns or shape.prompt != "prompt" for shape in with_turns)
     if choice == "tools" or (need_roles and training and not any(templates)):
         no_roles = (NO_CHAT_FORMAT, LITERAL)
-    is_the_adapters = record and choice == str(Path(str(config.adapter), names.FORMAT))
+    is_the_adapters = choice == str(Path(str(config.adapter), names.FORMAT))
     if is_the_adapters and file.endswith(no_roles):
         note("The adapter was trained on text with no roles, which chose no chat format.")
         choice = None
@@ -177,7 +166,7 @@ def choose_template(
     literal = bos + LITERAL
     plain = bos + PLAIN
     if tokenizer.needs_space and not config.old_tokens:
-        fixed_start = templates.prompt.segments[0].literal if templates.prompt else ""
+        fixed_start, _ = templates.prompt.segments[0] if templates.prompt else ("", [])
         openers = [  # A special token in a cell is only text, so no prompt starts with that.
             token
             for token in tokenizer.added
@@ -191,14 +180,11 @@ def choose_template(
     if choice == "model" and not own:
         raise InputError("--chat-template model: this model has none. Give none or a Jinja file.")
     if shapes and not with_turns and not config.adapter:
-        if config.system or choice not in (None, "none"):
-            note("Plain text has no turns, so --system and --chat-template do not touch it.")
-        return literal + NO_CHAT_FORMAT, "plain text, then EOS"
+        return literal + NO_CHAT_FORMAT, "plain text, then EOS; it has no turns, so no system turn"
     if choice not in (None, *NAMED_FORMATS):
         return file, f"the chat template in {choice}"
     if choice == "tools":
-        turns = "the model's own turns" if own else "### User / ### Assistant turns"
-        return with_tools(own or plain, tokenizer), f"built-in tools and reasoning, in {turns}"
+        return with_tools(own or plain, tokenizer), "built-in tools and reasoning, in plain turns"
     if own and (choice == "model" or not (choice or any(templates))):
         return own, "the model's own chat template"
     if any(templates):
@@ -210,6 +196,5 @@ def choose_template(
 
 
 def announce_shared(shared: Shared, reason: str) -> None:
-    parts = ["a system turn"] * bool(shared.system) + ["tools"] * bool(shared.tools)
-    if parts:
-        chose("new prompts", f"get {' and '.join(parts)}", reason)
+    if shared.system or shared.tools:
+        chose("new prompts", "get the same system turn and tools", reason)

@@ -36,8 +36,7 @@ def read_bytes(path: Path, name: object) -> bytes:
         data = path.read_bytes()
         return unpack(data, name) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {name}: {cause}. Check it, or copy it again.") from None
+        raise InputError(f"Cannot read {name}: {error}. Check it, or copy it again.") from None
 
 
 def unpack(data: bytes, name: object) -> bytes:
@@ -105,30 +104,22 @@ def guess_encoding(data: bytes, name: object) -> str:
     return encoding
 
 
-def check_depth(value: Any, path: object = "it") -> None:
-    """It goes a level at a time, since recursion would overflow on the values that it is for."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not containers:
-            return
-        level = []
-        for container in containers:
-            level += container.values() if isinstance(container, dict) else container
-    raise InputError(f"{path} is {TOO_DEEP}")
-
-
-def check_characters(text: str, path: object = "it") -> None:
-    if HALF.search(text):
-        raise InputError(f"{path} has half of a \\uD800 pair, which is no character. Mend it.")
+def check_depth(value: Any, path: object, room: int = MAX_DEPTH) -> None:
+    if isinstance(value, dict | list | tuple):
+        if not room:
+            raise InputError(f"{path} is {TOO_DEEP}")
+        for item in value.values() if isinstance(value, dict) else value:
+            check_depth(item, path, room - 1)
 
 
 def check_json(value: Any, source: str, path: object = "it") -> None:
     """`source` is the text of `value`, which shows quickly that most values are fine."""
     if source.count("[") + source.count("{") > MAX_DEPTH:
         check_depth(value, path)
-    if ESCAPED_HALF.search(source):
-        check_characters(json.dumps(value, ensure_ascii=False, default=str), path)
+    if ESCAPED_HALF.search(source) and HALF.search(
+        json.dumps(value, ensure_ascii=False, default=str)
+    ):
+        raise InputError(f"{path} has half of a \\uD800 pair, which is no character. Mend it.")
 
 
 def read_json(path: Path) -> Json:

@@ -154,7 +154,7 @@ def download(
     for file in needed:
         if not (folder / file).is_file():
             raise InputError(
-                f"{name} has no {file}. Check the name, and offline, that the file is in the cache. "
+                f"{name} has no {file}. Check the name, and offline, that it is in the cache. "
                 "An adapter goes after --adapter, and GGUF cannot be trained."
             )
     return folder

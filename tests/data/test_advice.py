@@ -1,6 +1,5 @@
-"""Advice is safe to follow: each suggestion goes through a real shell, and is then followed."""
+"""Advice is safe to follow: a refusal's flags go through a real shell, and are then followed."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -22,34 +21,22 @@ def through_a_shell(flags):
     return done.stdout.split("\0")[:-1]
 
 
-@pytest.mark.parametrize("has_template", [False, True])
-@pytest.mark.parametrize(
-    ("row", "prompt", "answer"),
-    [
-        ({"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"}, "Hi", "Hello"),
-        ({"rejected": "Go away", "chosen": "Hello", "question": "Hi"}, "Hi", "Hello"),
-        ({"id": 7, "output": "Two", "input": "One"}, "One", "Two"),
-        ({"text": "Cold soup", "target": 0}, "Cold soup", "0"),
-        ({"summary": "card", "text": "It is lost"}, "It is lost", "card"),
-        ({"it's $(echo ran >&2)": "One", "`the` reply": "Two"}, "One", "Two"),
-        ({"instruction": "Add", "instances": [{"input": "1 1", "output": "2"}]}, "Add\n1 1", "2"),
-    ],
-    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
-)
-def test_following_a_suggestion_trains_the_answer(
-    copy, preview, capsys, tmp_path, row, prompt, answer, has_template
-):
-    folder = copy("llama", "bytes")
-    if has_template:
-        (folder / "chat_template.jinja").write_text(tiny.TEMPLATES["chatml"])
-    data = tiny.write_rows(tmp_path / "a.jsonl", [row] * 2)
-    words = ["preview", "--model", folder, "--data", data, "--json"]
-    assert tiny.minilora.main(words) == 2
-    flags, *_ = re.findall(r"add:\n  (.*)", capsys.readouterr().err)
-    assert tiny.minilora.main([*words, *through_a_shell(flags)]) == 0
-    example = json.loads(capsys.readouterr().out.splitlines()[0])
-    same = {"prompt": prompt + "\n" * (not has_template), "completion": answer}
+def test_the_flags_for_an_unknown_shape_keep_the_models_format(copy, cli, preview, refused):
+    ((folder := copy("llama", "bytes")) / "chat_template.jinja").write_text(
+        tiny.TEMPLATES["chatml"]
+    )
+    data = tiny.write_rows(tiny.Path("a.jsonl"), [{"a": "Add", "b": "1 1", "c": "2"}] * 2)
+    message = refused("preview", model=folder, data=data)
+    flags = through_a_shell(" ".join(re.findall(r"--\S+-template (?:'.*?'|\w+)", message)))
+    example, _ = cli("preview", *flags, model=folder, data=data, json=True).json
+    same = {"prompt": "Add\n1 1", "completion": "2"}
     assert [tuple(example.values())] == preview([same], model=folder)
+
+
+def test_an_odd_column_is_quoted_for_the_shell(model, cli, refused):
+    row = {"question": "a", "answer": "b", "it's $(echo ran >&2)": "more to know"}
+    words = ["preview", "--model", model(), "--data", tiny.write_rows(tiny.Path("a.jsonl"), [row])]
+    assert "[[b</s>]]" in cli(*words, *through_a_shell(refused(*words).splitlines()[-1])).out
 
 
 @pytest.mark.parametrize(
@@ -59,28 +46,24 @@ def test_following_a_suggestion_trains_the_answer(
         {"prompt": "Hi", "chosen": TURNS, "rejected": TURNS},
         {"chosen": "Hi Hello", "rejected": "Hi Go away"},
         {"prompt": "Hi", "rejected": "Go away"},
-        {"a": "x", "b": "y", "c": "z"},
-        {"question": "Which?", "options": "a or b", "label": "a"},
-        {"instruction": "Add", "instances": [{"output": "2"}, {"output": "3"}]},
-        {"query": "a", "target": "b", "summary": "c"},
         {"a{b}": "x", "c": "y"},
         {"width": 1, "height": 2},
     ],
     ids="-".join,
 )
-def test_where_no_guess_is_safe_the_columns_are_listed(model, refused, tmp_path, row):
+def test_an_unknown_shape_is_refused_with_its_columns(model, refused, tmp_path, row):
     message = refused(
         "preview", model=model(), data=tiny.write_rows(tmp_path / "a.jsonl", [row] * 2)
     )
-    assert str(list(row)) in message and "-template" not in message
+    assert str(list(row)) in message
+    assert ("--objective dpo" in message) == ("chosen" in row)
     assert ("pre-tokenised rows are not read" in message) == ("input_ids" in row)
 
 
-def test_the_advice_for_one_column_and_for_a_token_with_no_row(copy, cli, refused, tmp_path):
+def test_the_advice_for_a_token_with_no_row(copy, cli, refused, tmp_path):
     chats.add_tokens(folder := copy(), [f"<it's ${n}>" for n in range(30)], special=False)
-    data = tiny.write_rows(tmp_path / "a.jsonl", [{"body": "a <it's $9>"}])
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a <it's $9>"}])
     words = ["preview", "--model", folder, "--data", data]
-    words += through_a_shell(refused(*words).splitlines()[-1])
     words += through_a_shell(refused(*words).partition("for it with ")[2])
     assert "[[ a <it's $9></s>]]" in cli(*words).out
 
@@ -101,8 +84,6 @@ def test_a_data_sets_name_gets_a_hint(model, refused):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"data": "customers.jsonl"},
-        {"prompt_template": "{title}"},
         {"model": "gpt4"},
         {"quant": "tiny"},
         {"targets": "attention"},
@@ -121,7 +102,7 @@ def test_files_of_no_known_kind_and_a_missing_held_out_split_are_named(
     for name in ("a.jsonl", "b.jsonl.zst", "c.xlsx", "LICENSE", ".hidden"):
         tiny.write_rows(folder / name, tiny.some_rows(2))
     assert len(preview(folder)) == 2
-    assert "Warning: ['b.jsonl.zst', 'c.xlsx']" in preview.last.err
+    assert "(not ['LICENSE', 'b.jsonl.zst', 'c.xlsx'])" in preview.last.err
     assert "no held-out split" in refused("preview", model=model(), data=folder, eval_data=folder)
 
 

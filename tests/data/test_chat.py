@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 
+import chats
 import pytest
 import tiny
 import transformers
@@ -56,8 +57,7 @@ def with_template(copy):
     return build
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("shape", "kind"), tiny.diagonal_quick(list(SHAPES), KINDS))
 def test_the_trained_ids_are_exactly_the_answer_and_one_eos(model, preview, kind, shape):
     rng, tokenizer = random.Random(0), decoder(folder := model("llama", kind))
     pairs = [("Say ", "yes"), ("Smile:", ")"), ("Next\n", "\nline"), ("y", "es")]  # seams that fuse
@@ -117,8 +117,7 @@ def test_a_template_that_rewrites_its_past_gives_an_example_for_each_answer(
     assert "1 split by turn" in preview.last.err
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("shape", "kind"), tiny.diagonal_quick(list(SHAPES), KINDS))
 def test_no_turn_can_forge_another_but_a_trailing_eos_is_the_eos(
     with_template, preview, kind, shape
 ):
@@ -239,7 +238,7 @@ def test_cut_and_skipped_rows_are_counted(model, preview, refused, shape):
 def test_long_text_is_divided_with_nothing_lost(
     model, preview, tmp_path, monkeypatch, kind, length
 ):
-    monkeypatch.setattr(encoding, "CHUNK", 30)
+    monkeypatch.setattr(encoding, "CHUNK", chats.smaller_chunks(30, 2**20))
     rng, tokenizer = random.Random(length), decoder(folder := model("llama", kind))
     for count in range(20, 26):
         text = "a" + "".join(random_text(rng) for _ in range(count))

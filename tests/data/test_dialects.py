@@ -211,8 +211,7 @@ DIALECTS = {
 }
 
 
-@pytest.mark.parametrize("file", FILES)
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(("dialect", "file"), tiny.diagonal_quick(list(DIALECTS), list(FILES)))
 def test_random_chats_keep_their_content_in_every_dialect(model, preview, tmp_path, dialect, file):
     write, features = DIALECTS[dialect]
     rng = random.Random(dialect + file)

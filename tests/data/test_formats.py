@@ -235,14 +235,14 @@ def test_plain_text_chooses_no_chat_format(
     assert fed(adapter=train(data=data, steps=1, **first), prompt="Hi") == prompt_of(expected)
 
 
-def test_a_tokenizer_that_changes_text_is_reported_with_an_example(copy, preview):
+def test_a_tokenizer_that_changes_text_is_reported_with_its_row(copy, preview):
     rows = [{"prompt": "a", "completion": "b c"}]
     preview(rows, model=(folder := copy("llama", "bytes")))
     assert "Warning" not in preview.last.err
     doubling = {"type": "Replace", "pattern": {"String": " "}, "content": "  "}
     tiny.edit_json(folder / "tokenizer.json", normalizer=doubling)
     preview(rows, model=folder)
-    assert "'b c' is trained as 'b  c'" in preview.last.err
+    assert "this tokenizer changes" in preview.last.err and "(row 1)" in preview.last.err
 
 
 @pytest.mark.slow

@@ -56,21 +56,29 @@ def exchange(prompt, answer="No"):
     ],
     ids=str,
 )
-def test_a_column_that_could_matter_is_used_or_left_out_by_a_flag(follow, columns, text):
-    assert follow(ROW | columns) == [exchange(f"Open?\n{text}"), exchange("Open?")]
-    assert follow(ROW | dict.fromkeys(columns, ""), ROW | columns)[0] == exchange(f"Open?\n{text}")
+def test_a_column_that_could_matter_is_used_or_left_out_by_a_flag(
+    follow, preview, folder, columns, text
+):
+    assert follow(ROW | columns) == [exchange("Open?")]
+    assert follow(ROW | dict.fromkeys(columns, ""), ROW | columns) == [exchange("Open?")]
+    assert "--prompt-template" in follow.said
+    template = "\\n".join(f"{{{name}}}" for name in ["question", *columns])
+    flags = {"model": folder, "prompt_template": template, "chat_template": "model"}
+    assert chats.shown(folder, *preview([ROW | columns], **flags)) == exchange(f"Open?\n{text}")
 
 
 def test_beside_a_chat_or_a_plain_text_too(follow):
     assert follow(chat(*TURNS, documents=[{"text": "Shut."}])) == [exchange("Open?")]
-    assert follow({"text": "Open?", "target": "No"}) == [exchange("Open?"), "O[[pen?</s>]]"]
+    assert follow({"text": "Open?", "target": "No"}) == ["O[[pen?</s>]]"]
     assert follow({"text": "Open?", "spam": 1})[-1] == "O[[pen?</s>]]"
     own = "<|im_start|>system\nA<|im_end|>\n"
     assert follow(chat(system("A"), *TURNS, system="B")) == [own + exchange("Open?")]
 
 
-def test_following_the_flags_keeps_the_input_and_the_reasoning(follow):
-    found, _ = follow(ROW | {"input": "Today", "hours": "Nine to five", "reasoning": "Late."})
+def test_a_prompt_template_keeps_the_reasoning(preview, folder):
+    row = ROW | {"input": "Today", "hours": "Nine to five", "reasoning": "Late."}
+    flags = {"prompt_template": "{question}\\n{input}\\n{hours}", "chat_template": "model"}
+    found = chats.shown(folder, *preview([row], model=folder, **flags))
     assert found == exchange("Open?\nToday\nNine to five", "<think>\nLate.\n</think>\n\nNo")
 
 

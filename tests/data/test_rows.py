@@ -93,7 +93,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", tiny.first_quick(range(2)))
 def test_every_form_gives_the_same_text(model, preview, tmp_path, name, seed):
     rows = table(seed, wide=name != "windows.csv")
     content, folder = FORMS[name](rows), model("llama", "bytes")
@@ -131,11 +131,10 @@ def test_cells_stay_as_written(preview, tmp_path, name, content, row):
 
 
 @pytest.mark.parametrize("header", ["prompt, completion", "prompt,completion"])
-def test_a_space_after_only_some_commas_stays_and_doubt_is_reported(preview, tmp_path, header):
+def test_a_space_after_only_some_commas_stays(preview, tmp_path, header):
     (tmp_path / "a.csv").write_text(f'{header}\na, b\nc,"d"\n')
     expected = preview([{"prompt": "a", "completion": " b"}, {"prompt": "c", "completion": "d"}])
     assert preview(tmp_path / "a.csv") == expected
-    assert ("stays part of the cells" in preview.last.err) == (" " in header)
 
 
 GOOD = '{"prompt": "a", "completion": "b"}\n'
@@ -149,13 +148,17 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.csv", "prompt,completion\n", "has no rows"),
         ("a.jsonl", GOOD + "\n{'prompt': 1}\n" + GOOD, "row 2 (line 3): not valid JSON"),
         ("a.json", "[" + GOOD, "ends inside its array"),
-        ("a.jsonl", GOOD + '"text"', 'row 2: "text" is not an object'),
+        ("a.jsonl", GOOD + '"text"', "row 2 is not an object"),
         ("a.jsonl", GOOD + '{"text": "a"}', "row 2: its columns are ['text']"),
         ("a.jsonl", GOOD + '{"prompt": "a", "answer": "b"}', "row 2: its columns are"),
         ("a.jsonl", '{"text": "a"}\n{"text": {"b": 1}}', "row 2: 'text' holds a JSON object"),
-        ("a.jsonl", GOOD + '{"prompt": "a", "completion": "\\ud83d"}', "row 2: half of"),
-        ("a.jsonl", '{"prompt": ' + "[" * 10**5, "row 1: nested more than 64"),
-        ("a.jsonl", GOOD + '{"prompt": ' + "[" * 99 + "]" * 99 + "}", "row 2: nested more than 64"),
+        ("a.jsonl", GOOD + '{"prompt": "a", "completion": "\\ud83d"}', "row 2: it has half of"),
+        ("a.jsonl", '{"prompt": ' + "[" * 10**5, "row 1: it is nested more than 64"),
+        (
+            "a.jsonl",
+            GOOD + '{"prompt": ' + "[" * 99 + "]" * 99 + "}",
+            "row 2: it is nested more than 64",
+        ),
         ("a.jsonl", GOOD + GOOD.replace("a", "a" * 10**6), "row 2: longer than"),
         ("a.jsonl", '{"messages": "hi"}', "not a list"),
         ("a.jsonl", '{"messages": [{"who": "me"}]}', "the keys ['who']"),
@@ -165,15 +168,10 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
             '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
             "other than text",
         ),
-        ("a.csv", "prompt,completion\na,b\nc,d,e\n", "row 2 (line 3): 3 cells under 2"),
-        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "row 1 (line 2): unexpected end"),
+        ("a.csv", "prompt,completion\na,b\nc,d,e\n", "line 3: 3 cells under 2"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end"),
         ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns have one name"),
-        ("a.csv", "mr,ref\na,b\n", "--prompt-template '{mr}\\n' --response-template '{ref}'"),
-        (
-            "a.jsonl",
-            '{"id": 1, "task": "a", "cases": [{"output": "b", "n": 1}]}\n' * 2,
-            "'{cases[0][output]}'",
-        ),
+        ("a.csv", "mr,ref\na,b\n", "['mr', 'ref'] are no known shape"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "Cannot read"),
         ("a.parquet", "PAR1", "not a whole Parquet"),
         ("a.xlsx", "", "not a known kind"),
@@ -193,8 +191,8 @@ def test_bad_data_is_refused_by_file_and_row_without_weights(
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"prompt_template": "{promt}"}, "Did you mean {prompt}?"),
-        ({"prompt_template": "{prompt} {completon}"}, "Did you mean {completion}?"),
+        ({"prompt_template": "{promt}"}, "lack 'promt'"),
+        ({"prompt_template": "{prompt} {completon}"}, "lack 'completon'"),
         ({"prompt_template": "{prompt"}, "{{ or }} for a brace"),
         ({"response_template": '{"a": {completion}}'}, "{{ or }} for a brace"),
         ({"text_template": "constant"}, "names no column"),
@@ -202,7 +200,7 @@ def test_bad_data_is_refused_by_file_and_row_without_weights(
         ({"text_template": "{prompt}", "prompt_template": "{prompt}"}, "the whole row"),
         ({"chat_template": "model"}, "has none"),
         ({"chat_template": "chatml"}, "is no file"),
-        ({"data": "row.jsonl"}, "Did you mean rows.jsonl?"),
+        ({"data": "row.jsonl"}, "row.jsonl does not exist"),
     ],
 )
 def test_bad_flags_for_data(model, refused, data, flags, named):

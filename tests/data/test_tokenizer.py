@@ -41,7 +41,8 @@ def test_encoding_in_stretches_equals_encoding_whole(kind, flag):
     tokenizer = Tokenizer(spec, {})
     parts = ["yes", " ", "\n", "<s>", "<|im_start|>", tokenizer.escape("</s>"), "<"]
     texts = ["".join(rng.choices(parts, k=rng.randint(0, 9))) for _ in range(300)]
-    assert tokenizer.encode_all(texts) == list(map(tokenizer.encode, texts))
+    for text in texts:
+        assert tokenizer.encode_exchange(text, "") == (tokenizer.encode(text), [])
 
 
 def test_the_default_of_several_templates_and_the_file_that_beats_it(tmp_path):

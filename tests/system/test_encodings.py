@@ -32,7 +32,7 @@ def test_a_legacy_encoding_is_read_and_shown(preview, tmp_path, encoding):
         [dict(zip(("question", "answer"), LEGACY[encoding].split(","), strict=True))]
     )
     assert preview(tmp_path / "a.csv") == expected
-    assert f"Line 2 then has {LEGACY[encoding]!r}" in preview.last.err
+    assert "at line 2" in preview.last.err and LEGACY[encoding][1:] in preview.last.err
     assert "--encoding" in preview.last.err
     assert preview(tmp_path / "a.csv", encoding=encoding) == expected
     assert "--encoding" not in preview.last.err

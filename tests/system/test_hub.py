@@ -18,6 +18,7 @@ from minilora.system.hub import locate
 CHILDREN = multiprocessing.get_context("forkserver")
 CHILDREN.set_forkserver_preload(["torch", "torch._dynamo"])
 COMMIT, LATER = "a" * 40, "b" * 40
+BRANCHES = {COMMIT: "main", LATER: "main", "c" * 40: "refs/convert/parquet", "d" * 40: "try/this"}
 DRIVER = """
 import contextlib, io, json
 from minilora.cli import main
@@ -50,30 +51,18 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
         path = unquote(path)
-        tree = re.fullmatch(r"/api/datasets/(me/\w+)/tree/(.*)", path)
-        if tree:
-            start = f"/datasets/{tree[1]}/resolve/{tree[2]}/"
-            names = [name.removeprefix(start) for name in files if name.startswith(start)]
-            if not names or tree[2] not in ("main", "refs/convert/parquet", "try/this"):
-                return self.answer(404, error="RevisionNotFound")
-            listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
-            return self.answer(200, json.dumps(listing).encode())
         if self.server.outage:
             return self.answer(*self.server.outage)
+        asked = re.fullmatch(r"/api/(models|datasets)/(\w+/[\w-]+)/(revision|tree)/(.*)", path)
+        if asked:
+            return self.describe(*asked.groups())
         if "/gated/" in path and self.headers["Authorization"] != "Bearer hf_made_up":
             return self.answer(401, error="GatedRepo")
-        for word, status, error in (
-            ("/blocked/", 403, None),
-            ("/absent/", 404, "RepoNotFound"),
-            ("/v9/", 404, "RevisionNotFound"),
-        ):
-            if word in path:
-                return self.answer(status, error=error)
         if COMMIT in path and self.server.head != COMMIT:  # the branch has moved on
             files = self.server.earlier_files
-            if not files:
-                return self.answer(404, error="RevisionNotFound")
-        path = path.replace("/gated/", "/tiny/").replace(COMMIT, "main").replace(LATER, "main")
+        path = path.replace("/gated/", "/tiny/")
+        for commit, branch in BRANCHES.items():
+            path = path.replace(commit, branch)
         if path not in files:
             return self.answer(404, error="EntryNotFound")
         self.server.fetched += [path.rpartition("/main/")[2]] * (self.command == "GET")
@@ -81,9 +70,26 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def describe(self, kind, repo, what, revision):
+        """A revision's commit, or the list of its files."""
+        if repo == "me/blocked":
+            return self.answer(403)
+        if repo == "me/absent":
+            return self.answer(404, error="RepoNotFound")
+        branch = BRANCHES.get(revision, revision)
+        start = f"{'/datasets' * (kind == 'datasets')}/{repo.replace('gated', 'tiny')}/resolve/{branch}/"
+        names = [name.removeprefix(start) for name in self.server.files if name.startswith(start)]
+        is_gone = revision == COMMIT != self.server.head and not self.server.earlier_files
+        if not names or is_gone or branch not in BRANCHES.values():
+            return self.answer(404, error="RevisionNotFound")
+        commits = {name: commit for commit, name in BRANCHES.items()} | {"main": self.server.head}
+        about = {"id": repo, "sha": commits[branch]}
+        listing = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+        self.answer(200, json.dumps(listing if what == "tree" else about).encode())
+
     def answer(self, status, body=b"", error=None):
         self.send_response(status)
-        commit = COMMIT if COMMIT in self.path else self.server.head
+        commit = next((commit for commit in BRANCHES if commit in self.path), self.server.head)
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
         for name, value in (headers | {"Content-Length": len(body), "X-Error-Code": error}).items():
             if value is not None:
@@ -141,10 +147,10 @@ def test_only_what_is_needed_is_fetched_and_the_cache_serves_offline(hub):
 def test_each_refusal_names_the_repo_and_its_real_cause(hub):
     causes = {
         "me/gated": "me/gated: it is gated",
-        "me/blocked": "me/blocked: the server refused (403",
+        "me/blocked": "me/blocked: 403 Forbidden",
         "me/absent": "me/absent: it does not exist",
         "me/tiny --revision v9": "no revision 'v9'",
-        "me/tiny --data hf://datasets/me/set/x.csv": "x.csv of me/set: there is no such file",
+        "me/tiny --data hf://datasets/me/set/x.csv": "me/set has no x.csv",
     }
     results = hub.run(*(f"train --model {name}" for name in causes))
     for (status, err), cause in zip(results, causes.values(), strict=True):
@@ -284,7 +290,7 @@ def test_a_revision_may_have_slashes(hub):
     ways = ("try/this", "try/this/d/train.jsonl", "try%2Fthis/d", "try/that")
     *found, absent = previews(hub, *(f"branch@{way}" for way in ways))
     assert found == [["d/train.jsonl"]] * 3
-    assert "no such revision" in absent and "--revision" not in absent
+    assert "no revision 'try/that'" in absent
 
 
 def test_aliases_in_any_case():
