@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minilora.chat.checks import check_answer, check_prompt, holds
 from minilora.chat.conversation import Conversation, Remarks, Turn
@@ -120,9 +120,8 @@ def split_turn(style: Style, render: Render, messages: list[Json], text: str) ->
     # The template is not prefix-stable: it writes earlier turns otherwise once they are answered,
     # or it invites an answer otherwise than it starts one. So we put a mark at the end of the turn
     # before, and compare only what follows that.
-    content = earlier[-1]["content"] or ""
-    mark = [{"type": "text", "text": MARK}] if style.parts else MARK
-    earlier[-1] = earlier[-1] | {"content": content + mark}
+    mark: Any = [{"type": "text", "text": MARK}] if style.parts else MARK
+    earlier[-1] = earlier[-1] | {"content": (earlier[-1]["content"] or "") + mark}
     invitation = render(earlier, True)
     turn = render([*earlier, last], False)
     if MARK in invitation and MARK in turn:

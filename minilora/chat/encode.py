@@ -79,10 +79,10 @@ class Encoder:
             raise Skip(f"no {form.answer_after!r} for --answer-after")
         if not form.without_end(answer).strip():
             raise Skip("no answer")
-        asked = [before + marker]
-        prompt = form.with_bos(before + marker)
-        marked = Marked([Text([prompt, form.with_end(answer), ""], asked)], [hash(prompt)])
-        return self.with_hashes(self.encode_marked(marked, remarks), asked, marked.prompts)
+        asked = before + marker
+        prompt = form.with_bos(asked)
+        marked = Marked([Text([prompt, form.with_end(answer), ""], [asked])], [hash(prompt)])
+        return self.with_hashes(self.encode_marked(marked, remarks), [asked], marked.prompts)
 
     def encode_chat(self, chat: Conversation, remarks: Remarks) -> list[Record]:
         form = self.form

@@ -160,7 +160,7 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
 
     # The rest leads each kind of operation to that rule.
 
-    def parse_with_checks(self, source: str) -> nodes.Node:
+    def parse_with_checks(self, source: str) -> nodes.Template:
         """Jinja has no hook for loops and `~`, so filters are put into the parsed template."""
 
         def through(name: str, value: nodes.Node) -> nodes.Filter:
@@ -171,7 +171,8 @@ class ChatTemplate(ImmutableSandboxedEnvironment):
             loop.iter = through("_looped", loop.iter)
         for joined in list(tree.find_all(nodes.Concat)):
             joined.nodes = [through("_written", part) for part in joined.nodes]
-        return tree.set_environment(self)
+        tree.set_environment(self)
+        return tree
 
     def looped(self, items: Iterable[Any]) -> list[Any]:
         items = list(items)

@@ -151,7 +151,7 @@ def columns_of(origin: str | RowTemplate) -> list[str]:
 
 def first_of(names: Iterable[str], fields: Json) -> str:
     """The first of these names that is among the fields. It is empty if none is."""
-    return next((name for name in names if name in fields), "")
+    return next(filter(fields.__contains__, names), "")
 
 
 def sides_of(columns: Collection[str]) -> list[str]:

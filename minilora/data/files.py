@@ -19,7 +19,6 @@ from minilora.system.messages import note
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 HUB = "hf://datasets/"
-MARKDOWN = (".md", ".markdown")
 PROSE = (".txt", ".md", ".markdown")
 KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".markdown", ".parquet")
 HIDDEN = re.compile(r"(^|/)(\.|__)")
@@ -82,7 +81,7 @@ def choose_files(names: list[str], split: Split) -> list[str]:
     """Among the relative paths of a folder or a repository."""
     data = list(filter(is_data, filterfalse(NOT_DATA.search, sorted(names))))
     if any(kind_of(name) not in PROSE for name in data):  # Then Markdown is documentation.
-        data = [name for name in data if kind_of(name) not in MARKDOWN]
+        data = [name for name in data if kind_of(name) not in (".md", ".markdown")]
     data = [name for name in data if not is_named_for(name, split.other_words)]
     return [name for name in data if is_named_for(name, split.words)] or data
 

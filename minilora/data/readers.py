@@ -78,11 +78,9 @@ def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
         line_counted_to = start
         try:
             value, end = DECODER.raw_decode(text, start)
-        except RecursionError:
-            raise InputError(f"{Row(name, number, line).place}: it is {TOO_DEEP}") from None
-        except ValueError as error:
-            place = Row(name, number, line).place
-            raise InputError(f"{place}: not valid JSON ({error}). Fix or remove it.") from None
+        except (ValueError, RecursionError) as error:
+            cause = f"not valid JSON ({error})." if isinstance(error, ValueError) else TOO_DEEP
+            raise InputError(f"{Row(name, number, line).place}: it is {cause}") from None
 
         is_whole_file = number == 1 and not in_array and not NOT_A_GAP.search(text, end)
         items = unwrap(name, value, fits, split) if is_whole_file else None

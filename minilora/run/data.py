@@ -51,15 +51,16 @@ def reading_of(
 ) -> Reading:
     templates = row_templates(config)
     expand: Any = None
-    reason_to_skip = objective and objective.reason_to_skip
+    reason_to_skip: Any = objective and objective.reason_to_skip
     if objective and type(objective).rows is not Objective.rows:
         expand = objective.rows
     checks_unused = not (any(templates) or expand or "others" in config.ignore_columns)
     if config.objective == "dpo" and answers:
         expand = partial(pair_rows, templates=templates)
         reason_to_skip = equal_sides
-    ignored = config.ignore_columns
-    return Reading(templates, split, answers, ignored, checks_unused, expand, reason_to_skip)
+    return Reading(
+        templates, split, answers, config.ignore_columns, checks_unused, expand, reason_to_skip
+    )
 
 
 def open_files(
@@ -89,9 +90,8 @@ def open_training_files(config: Config, objective: Objective | None) -> Training
     data = open_files(config, objective)
     if config.eval_data and config.eval_fraction is not None:
         note("--eval-data wins over --eval-fraction, unless that is 0, which holds nothing out.")
-    if not config.eval_data or config.eval_fraction == 0:
-        return TrainingFiles(data, [])
-    return TrainingFiles(data, open_files(config, objective, HELD_OUT))
+    is_wanted = config.eval_data and config.eval_fraction != 0
+    return TrainingFiles(data, open_files(config, objective, HELD_OUT) if is_wanted else [])
 
 
 def examples_from(

@@ -21,7 +21,7 @@ SMALL_FILES = (
 )
 # fmt: on
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
-CAUSES = {
+CAUSES: dict[type, str] = {
     errors.GatedRepoError: f"it is gated. Accept its terms on its Hub page, then {LOG_IN}",
     errors.RepositoryNotFoundError: f"it does not exist or is private. Check the name, or {LOG_IN}",
     errors.RevisionNotFoundError: "it has no revision {revision!r}. Give another --revision",

@@ -146,7 +146,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.jsonl", " \n", "has no rows"),
         ("a.json", "[]", "has no rows"),
         ("a.csv", "prompt,completion\n", "has no rows"),
-        ("a.jsonl", GOOD + "\n{'prompt': 1}\n" + GOOD, "row 2 (line 3): not valid JSON"),
+        ("a.jsonl", GOOD + "\n{'prompt': 1}\n" + GOOD, "row 2 (line 3): it is not valid JSON"),
         ("a.json", "[" + GOOD, "ends inside its array"),
         ("a.jsonl", GOOD + '"text"', "row 2 is not an object"),
         ("a.jsonl", GOOD + '{"text": "a"}', "row 2: its columns are ['text']"),

@@ -77,7 +77,8 @@ class Hub(BaseHTTPRequestHandler):
         if repo == "me/absent":
             return self.answer(404, error="RepoNotFound")
         branch = BRANCHES.get(revision, revision)
-        start = f"{'/datasets' * (kind == 'datasets')}/{repo.replace('gated', 'tiny')}/resolve/{branch}/"
+        place = "/datasets" * (kind == "datasets")
+        start = f"{place}/{repo.replace('gated', 'tiny')}/resolve/{branch}/"
         names = [name.removeprefix(start) for name in self.server.files if name.startswith(start)]
         is_gone = revision == COMMIT != self.server.head and not self.server.earlier_files
         if not names or is_gone or branch not in BRANCHES.values():
