@@ -79,7 +79,7 @@ def hold_out(
     """The examples to train on, and the held-out ones."""
     choose = by_shuffle if old_split else by_hash
     held = choose([group[0] for group in examples.groups], fraction, seed)
-    reason = f"by seed {seed} and the prompt; --eval-fraction sets the share"
+    reason = f"by a {'shuffle' if old_split else 'hash'} of seed {seed} and the prompt"
     if not held and fraction != 0:
         reason = "too few different prompts to spare any"
     held_out = examples.subset(sorted(held))

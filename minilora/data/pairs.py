@@ -47,8 +47,8 @@ def pair_rows(row: Json, templates: Templates) -> list[Json]:
     ):
         if template and any(map(are_turns, cells)):
             raise InputError(
-                "the pair holds turns, and --prompt-template and --response-template take only "
-                "text. Drop them, or if an adapter brings them, give each an empty text."
+                "the pair holds turns, and a --prompt-template or --response-template takes only "
+                "text. Drop it, or if an adapter brings it, give it an empty text."
             )
 
     # Each side takes the place of a template's first field, so the format is as before DPO.
