@@ -69,7 +69,7 @@ def describe(
 ) -> Description:
     """The `shapes` of the data decide the format, along with the `progress` of an earlier run."""
     progress = progress or new_progress()
-    name = str(config.model)
+    name = config.model
     revision = config.revision
     if revision and Path(name).is_absolute():
         raise InputError(f"--revision is for the Hub, and {name} is a folder. Drop it.")
@@ -117,7 +117,7 @@ def choose_quant(config: Config, architecture: Json) -> Any:
     stored = architecture.get("quantization_config")
     if not stored:
         return config.quant or "none"
-    with reading(Path(str(config.model), "config.json")):
+    with reading(Path(config.model, "config.json")):
         method = stored.get("quant_method", "bitsandbytes")
         kind = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"
     if method != "bitsandbytes" or kind not in ("int8", "nf4", "fp4"):

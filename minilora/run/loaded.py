@@ -109,7 +109,7 @@ class Loaded:
         description = self.description
         config = description.config
         form = description.form
-        write_adapter(folder, self.model, str(config.model), description.commit)
+        write_adapter(folder, self.model, config.model, description.commit)
         template = export_template(form)
         write_text(folder / names.TEMPLATE, template)
         write_text(folder / names.FORMAT, form.source)
@@ -145,7 +145,7 @@ class Loaded:
         """Yields each layer once it has its weights. The model is whole when this is exhausted."""
         description = self.description
         config = description.config
-        weights = BaseWeights(download_weights(str(config.model), description.commit), self.model)
+        weights = BaseWeights(download_weights(config.model, description.commit), self.model)
         was_tied = self.model.tied
         yield from stream_weights(
             self.model, weights, device.name, str(config.quant), master, description.new_ids
