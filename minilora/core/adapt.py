@@ -131,11 +131,8 @@ def freeze(lora: LoRALinear, weight: Tensor) -> None:
 
 def own_state(lora: LoRALinear) -> dict[str, Tensor]:
     """The layer's parameters and persistent buffers, without what is frozen in its base."""
-    state = {}
-    for name, tensor in lora.state_dict(keep_vars=True).items():
-        if tensor.requires_grad or not name.startswith("base."):
-            state[name] = tensor
-    return state
+    state = lora.state_dict(keep_vars=True)
+    return {name: t for name, t in state.items() if t.requires_grad or not name.startswith("base.")}
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoRALinear]:

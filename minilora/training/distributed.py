@@ -57,7 +57,7 @@ class World:
         own = {name: value.item() for name, value in figures.items()}
         totals: Any = Counter()
         for of_one_rank in self.gather(own):
-            totals.update(of_one_rank)
+            totals.update(of_one_rank)  # A Counter adds.
         return dict(totals)
 
     def sum_gradients(self, params: Sequence[nn.Parameter]) -> None:
