@@ -34,5 +34,5 @@ def train(model: str | Path | None = None, **options: Any) -> train_command.Resu
     """The `train` command. `options` are its plug-ins, and its flags under their TOML names."""
     plugins, settings = take_plugins(options | {"model": model})
     given = check_all(settings, "train", options_of("train"))
-    config = resolve(given, training=True, own_objective=plugins.objective is not None)
+    config = resolve(given, training=True, objective=plugins.objective)
     return train_command.train(config, plugins)

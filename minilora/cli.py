@@ -221,15 +221,12 @@ def run(command: str, given: Json, arguments: Json) -> None:
     named = check_all(named, "main")
     given = {name: named[name] for name in named.keys() & options_of(command)} | given
 
-    own_objective = plugins.objective is not None
-
     gc.freeze()  # Otherwise every full collection would walk all of torch's modules.
     try:
-        if command == "train":
-            settings: Any = resolve(given, training=True, own_objective=own_objective)
-            module.train(settings, plugins)
-        elif command == "compare":
+        if command == "compare":
             module.compare(given.pop("runs"), Config(**given))
+        elif command == "train":
+            module.train(resolve(given, training=True, objective=plugins.objective), plugins)
         else:
             with using_tf32(given.get("tf32", False)):
                 # `evaluate` takes some of its settings from the run that it scores.

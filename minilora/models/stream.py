@@ -224,7 +224,8 @@ def stream_weights(
         fill(path)
     # The rest come in the model's own order, so a seed gives the same A as in a whole model.
     modules = dict.fromkeys(name.rpartition(".")[0] for name in model.stored_shapes)
-    for number, paths in groupby(modules, key=layer_number):
+    layer_of = {path: layer_number(path) for path in modules if path.startswith(model.LAYERS)}
+    for number, paths in groupby(modules, key=layer_of.get):
         for path in paths:
             if path not in tables:
                 fill(path)

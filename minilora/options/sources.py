@@ -33,7 +33,7 @@ LOADING_OPTIONS = (
 )
 
 
-def resolve(given: Json, training: bool = False, own_objective: bool = False) -> Config:
+def resolve(given: Json, training: bool = False, objective: object = None) -> Config:
     """`given` holds the checked flags and TOML keys. The result's `model` is located."""
     stored_run = from_run(given) if given.get("resume") else {}
     given = stored_run | given
@@ -50,7 +50,7 @@ def resolve(given: Json, training: bool = False, own_objective: bool = False) ->
             given = from_adapter(folder, given, training) | given
         given["adapter"] = str(folder)
     if training and not given.get("data"):
-        given |= from_sample(given, own_objective)
+        given |= from_sample(given, objective)
     if not given.get("model"):
         raise InputError("No model is given. Add --model, for example --model smollm2-135m.")
     for name in ("model", "tokenizer"):
@@ -68,11 +68,11 @@ def not_given(settings: Json, given: Json) -> str:
     )
 
 
-def from_sample(given: Json, own_objective: bool) -> Json:
+def from_sample(given: Json, objective: object) -> Json:
     settings: Json = dict(SAMPLE_SETTINGS)
     # A run that is resumed or repeated keeps what it had, and other rows may have no answers.
     decided = given.keys() & {"eval_data", "max_rows", "text_template"}
-    if not decided and not own_objective and given.get("eval_fraction") != 0:
+    if not decided and not objective and given.get("eval_fraction") != 0:
         settings["metric"] = ("exact",)
     if not_given(settings, given):
         chose("settings", not_given(settings, given), "the bundled sample's own")

@@ -32,27 +32,21 @@ def read_toml(path: Path) -> Json:
             f"{path} is not valid TOML: {error}. Write `key = value` lines, with nothing nested."
         ) from None
     check_depth(values, path)
-    settings = check_stored(values, path)
+
+    # A run also stores its format version and the names of its plug-ins. A recipe has neither.
+    version = values.pop("format_version", FORMAT_VERSION)
+    check_version(version, path)
+    plugins = values.pop("plugins", None)
+    settings = check_all(migrated(values, version), path)
+    if plugins:
+        if not isinstance(plugins, dict) or set(map(type, plugins.values())) != {str}:
+            raise InputError(f"{path}: plugins is {plugins!r}, but must be a table of names.")
+        settings["plugins"] = plugins
     is_on_the_hub = not Path(settings.get("model", "")).is_absolute()
-    if is_on_the_hub and path.name == names.SETTINGS and values.get("format_version") in (1, 2):
+    if is_on_the_hub and path.name == names.SETTINGS and version in (1, 2):
         # These versions kept the base's commit only beside the adapter.
         settings |= check_all({"revision": read_record(path.parent).get("base_commit")}, path)
     return settings
-
-
-def check_stored(values: Json, source: Path) -> Json:
-    """The settings that a run stored, which may also name its plug-ins and its format version."""
-    values = dict(values)
-    plugins = values.pop("plugins", None)
-    values.pop("base_is_implied", None)
-    version = values.pop("format_version", FORMAT_VERSION)  # A recipe has none.
-    check_version(version, source)
-    settings = check_all(migrated(values, version), source)
-    if not plugins:
-        return settings
-    if not isinstance(plugins, dict) or set(map(type, plugins.values())) != {str}:
-        raise InputError(f"{source}: plugins is {plugins!r}, but must be a table of names.")
-    return settings | {"plugins": plugins}
 
 
 def migrated(settings: Json, version: int) -> Json:

@@ -58,7 +58,8 @@ def panel(title: str, curves: list[Curve]) -> str:
     points = [point for curve in curves for point in curve] or [(1, 1.0)]
     steps, values = zip(*points, strict=True)
     step_ticks = ticks(0, max(steps), least_gap=1)
-    low, *_, high = value_ticks = ticks(min(values), max(values), max(*map(abs, values), 1) / 1000)
+    value_ticks = ticks(min(values), max(values), least_gap=max(*map(abs, values), 1) / 1000)
+    low, *_, high = value_ticks
 
     def x_of(step: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / step_ticks[-1], 1)
@@ -81,13 +82,13 @@ def panel(title: str, curves: list[Curve]) -> str:
 
 def curves_svg(panels: Mapping[str, Sequence[Curve]], legend: Sequence[str]) -> str:
     """Each panel has a curve for each name in the `legend`, which may be empty."""
-    elements = []
+    svg = ""
     height = 0
     for title, curves in panels.items():
         content = panel(title, list(map(thinned, curves)))
-        elements.append(f'<g transform="translate(0 {height})">{content}</g>')
+        svg += f'<g transform="translate(0 {height})">{content}</g>'
         height += HEIGHT
     for index, name in enumerate(legend):
-        elements.append(label(LEFT, height + 12, name, "start", colour_of(index)))
+        svg += label(LEFT, height + 12, name, "start", colour_of(index))
         height += LEGEND_LINE
-    return PICTURE.format(height=height, elements="\n".join(elements))
+    return PICTURE.format(height=height, elements=svg)
