@@ -24,6 +24,7 @@ def run_cells(cells, pip, **form):
         exec(re.sub(r"(?m)^%pip (.*)", r"pip(f'\1')", cell), names)
 
 
+@pytest.mark.slow
 def test_it_trains_qlora_and_shows_the_result(model, monkeypatch, capsys):
     shown, installed = [], []
     display = SimpleNamespace(SVG=lambda filename: shown.append(Path(filename).read_text()))

@@ -277,7 +277,7 @@ def adapter_fingerprints(folder: Path, embedding: str) -> dict[str, str]:
 
 def write_adapter(folder: Path, model: Decoder, base: str, revision: str | None) -> None:
     layers = lora_layers(model).values()
-    classes = set(map(type, layers))
+    classes: set[Any] = set(map(type, layers))
     if len(classes) != 1:
         raise RunFailed(
             "An adapter holds one class of layer, and this model has no adapter or several. Call "

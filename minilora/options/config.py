@@ -129,7 +129,7 @@ def option(default: Any, parse: Parser, commands: str, help: str) -> Any:
 # fmt: off
 @dataclass(frozen=True)
 class Config:
-    model: str | None = option(
+    model: str = option(
         None, path, ALL, "alias, Hub id or folder; may be left out when --adapter records it")
     revision: str | None = option(None, text, ALL, "branch, tag or commit of the model on the Hub")
     tokenizer: str | None = option(None, path, ALL, "use this folder's or repository's tokenizer")

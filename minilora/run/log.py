@@ -127,8 +127,13 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
             board = SummaryWriter(
                 str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0
             )
+
+        def add_scalars(figures: Json, step: int) -> None:
+            for name, value in figures.items():
+                board.add_scalar(name, value, step)
+
         with board:
-            yield lambda figures, step: [board.add_scalar(*item, step) for item in figures.items()]
+            yield add_scalars
     elif config.report_to == "wandb":
         import wandb
 

@@ -108,8 +108,8 @@ def model_card(loaded: Loaded, progress: Json) -> str:
     history = progress["history"]
     step = history[-1]["step"]
     layers = lora_layers(loaded.model).values()
-    is_local = Path(str(config.model)).is_absolute()
-    base = Path(str(config.model)).name if is_local else config.model
+    is_local = Path(config.model).is_absolute()
+    base = Path(config.model).name if is_local else config.model
     files = [name if name.startswith("hf://") else Path(name).name for name in config.data]
     facts = {
         "Base model": base,

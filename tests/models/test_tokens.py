@@ -11,12 +11,9 @@ from safetensors.torch import load_file, save_file
 NEW = [f"<new{n}>" for n in range(20)]  # more than the spare rows
 
 
+@pytest.mark.parametrize("variant", tiny.first_quick(["opt", "llama", "falcon", "opt-post-norm"]))
 @pytest.mark.parametrize(
-    ("variant", "setting"),
-    tiny.diagonal_quick(
-        ["opt-post-norm", "llama", "falcon", "opt"],
-        list(itertools.product([False, True], [NEW[-2:], NEW])),
-    ),
+    "setting", tiny.first_quick(list(itertools.product([False, True], [NEW, NEW[-2:]])))
 )
 def test_added_tokens_train_and_load_in_peft(model, train, cli, tmp_path, variant, setting):
     whole, tokens = setting
@@ -47,7 +44,7 @@ def test_unfreezing_either_of_a_tied_pair_trains_one_weight_here_and_in_peft(mod
     assert not torch.equal(head, tiny.theirs(model("opt")).lm_head.weight)
 
 
-@pytest.mark.parametrize("variant", tiny.FAMILIES)
+@pytest.mark.parametrize("variant", tiny.first_quick(tiny.FAMILIES, 2))
 def test_a_full_fine_tune_follows_transformers_and_saves_a_model(
     model, train, preview, data, variant
 ):
@@ -77,7 +74,7 @@ def test_the_users_own_tokenizer_gets_trained_rows_and_travels_with_the_adapter(
     tiny.assert_same_logits(tiny.ours(adapter=run), tiny.theirs(model(), run, len(saved)))
 
 
-@pytest.mark.parametrize("blank", ["zero", "copy"])
+@pytest.mark.parametrize("blank", tiny.first_quick(["copy", "zero"]))
 def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tmp_path, blank):
     folder = copy()
     weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
@@ -96,32 +93,34 @@ def test_an_end_token_that_the_base_never_learnt_is_trained(copy, train, cli, tm
     assert "trained too" not in train.last.err
 
 
-def test_new_tokens_learn_at_their_own_rate_or_the_run_says_that_they_have_not(
-    train, cli, tmp_path
-):
+def test_new_tokens_learn_at_their_own_rate(train, cli, tmp_path):
     rows = [{"prompt": f"{n} is", "completion": "<odd>"} for n in range(8)]
     flags = {"data": tiny.write_rows(tmp_path / "a.jsonl", rows), "add_tokens": ["<odd>", "<even>"]}
     run = train(steps=40, lr=5e-4, **flags)
-    assert "have not been learnt" not in train.last.err and "['<even>'] are in no" in train.last.err
+    assert "['<even>'] are in no" in train.last.err
     assert cli("generate", adapter=run, prompt="9 is", max_new_tokens=1).out == "<odd>\n"
     (tmp_path / "old.toml").write_text(f'format_version = 1\ndata = "{flags.pop("data").name}"')
-    train("old.toml", data=None, steps=40, lr=5e-4, **flags)
-    assert "have not been learnt" in train.last.err
+    at_the_usual_rate = train("old.toml", data=None, steps=40, lr=5e-4, **flags)
+    assert tiny.losses(at_the_usual_rate)[-1] > 2 * tiny.losses(run)[-1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("variant", "settings"),
-    [
-        ("llama", {}),
-        ("llama-tied-bias", {}),
-        ("llama-tied-bias", {"ensure_weight_tying": True}),
-        ("llama-tied-bias", {"modules_to_save": ["lm_head"]}),
-        ("llama", {"modules_to_save": ["embed_tokens"]}),
-    ],
+    "case",
+    tiny.first_quick(
+        [
+            ("llama", {}),
+            ("llama-tied-bias", {"ensure_weight_tying": True}),
+            ("llama-tied-bias", {}),
+            ("llama-tied-bias", {"modules_to_save": ["lm_head"]}),
+            ("llama", {"modules_to_save": ["embed_tokens"]}),
+        ],
+        2,
+    ),
     ids=str,
 )
-def test_a_peft_adapter_with_resized_modules_to_save_loads(model, train, variant, settings):
+def test_a_peft_adapter_with_resized_modules_to_save_loads(model, train, case):
+    variant, settings = case
     tokenizer = transformers.AutoTokenizer.from_pretrained(model(variant))
     tokenizer.add_tokens(NEW)
     tokenizer.save_pretrained("theirs")
