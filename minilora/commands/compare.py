@@ -8,11 +8,18 @@ from minilora.files import names
 from minilora.files.folder import claim_file, write_file
 from minilora.options.config import Config, options_of
 from minilora.run.checkpoint import past_run
-from minilora.run.log import curve, held_out_curves, held_out_figures
+from minilora.run.log import curve, held_out_curves, held_out_figures, last_step
 from minilora.system.disk import Json
 from minilora.system.memory import GIB
 from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
+
+COMPARABLE = "The scores are those of best/, on the same held-out rows. A small gap can be chance."
+NOT_COMPARABLE = (
+    "Warning: these runs' held-out tokens or objectives differ, or are unknown, so their losses "
+    "cannot be compared. A --metric can, if all had the same rows: the same --data and "
+    "--split-seed, or the same --eval-data."
+)
 
 
 def compare(folders: list[str], config: Config) -> None:
@@ -50,7 +57,7 @@ def summary_of(name: str, run: Json, differing: list[str]) -> Json:
     return {
         "run": name,
         "settings": {setting: run["stored"].get(setting) for setting in differing},
-        "steps": history[-1]["step"] if history else 0,
+        "steps": last_step(history),
         "best_step": best_step,
         **{f"eval_{key}": value for key, value in held_out_figures(history, best_step).items()},
         "seconds": sum(record.get("seconds", 0) for record in history),
@@ -76,23 +83,13 @@ def cell(value: object) -> str:
 
 def comparability(runs: list[Json]) -> str:
     """What the table does not show: whether its figures measure the same thing."""
-    tokens = {run["data"].get("held-out") for run in runs}
-    rows = {run["held_out"].get("fingerprint") for run in runs}
-    objectives = {
-        tuple(map(run["stored"].get, ("objective", "objective plug-in", "beta"))) for run in runs
-    }
-    has_same_rows = any(len(found) == 1 and None not in found for found in (tokens, rows))
-    if not (has_same_rows and all(run["best"] for run in runs)):
-        return (
-            "Warning: nothing shows that these runs held out the same rows, so their scores cannot "
-            "be compared. Give all runs the same --data and --split-seed, or the same --eval-data."
-        )
-    if len(tokens) > 1 or len(objectives) > 1:
-        return (
-            "Warning: these runs held out the same rows, but their tokens or objectives differ, so "
-            "their losses cannot be compared. Rank them by a --metric."
-        )
-    return "The scores are those of best/, on the same held-out rows. A small gap can be chance."
+    measures = set()
+    for run in runs:
+        tokens = run["best"] and run["data"].get("held-out")
+        if not tokens:
+            return NOT_COMPARABLE
+        measures.add((tokens, *map(run["stored"].get, ("objective", "objective plug-in", "beta"))))
+    return NOT_COMPARABLE if len(measures) > 1 else COMPARABLE
 
 
 def picture(runs: dict[str, Json]) -> str:

@@ -26,16 +26,16 @@ from minilora.files.folder import claim_file, write_file
 from minilora.files.record import plugin_name
 from minilora.options.config import STORED_ONLY, TEMPLATES, Config
 from minilora.options.plugins import Plugins
-from minilora.options.sources import resolve
-from minilora.run.checkpoint import check_adapter, check_rows, check_still_there, past_run
+from minilora.options.sources import absolute, resolve
+from minilora.run.checkpoint import check_adapter, check_rows, past_run
 from minilora.run.data import examples_from, open_files
 from minilora.run.describe import Description, describe
 from minilora.run.evaluation import (
     Scoring,
     add_scores,
-    answer_questions,
     evaluate_means,
     example_sums,
+    first_metric,
     plan_scoring,
 )
 from minilora.run.loaded import Loaded, load_model
@@ -72,13 +72,12 @@ def evaluate(given: Json, plugins: Plugins) -> None:
         about = "that the run held out."
     else:
         description, examples = rows_of_data(run, given, plugins)
-        about = "of --data" if given.get("data") else "of the bundled sample"
-        about += overlap(run, given, plugins, examples)
+        source = "--data" if given.get("data") else "the bundled sample"
+        about = f"of {source}{overlap(run, given, plugins, examples)}"
     config = description.config
     path = predictions_path(config)
     scoring = plan_scoring(examples, description)
     micro_tokens = tokens_in_a_pass(config, examples)
-    reference = None
     if config.objective == "dpo":
         reference = reference_losses(run, description, examples, micro_tokens)
     loaded = load_model(description, max(examples.lengths()))
@@ -86,31 +85,41 @@ def evaluate(given: Json, plugins: Plugins) -> None:
 
     losses, hits, counts = example_sums(loaded.model, examples, micro_tokens).T  # each [examples]
     tokens = int(counts.sum())
-    figures = loss_figures(loaded, examples, micro_tokens, losses, reference, tokens)
+    token_loss = losses.sum().item() / tokens
+    if config.objective == "dpo":
+        pair_loss, sums = pair_sums(-losses, -reference, config.beta)
+        totals = {"loss": pair_loss, **sums}
+        figures = {name: total.item() / len(examples) for name, total in totals.items()}
+    elif plugins.objective:
+        chose("objective", plugin_name(plugins.objective), "a plug-in, so there is no perplexity")
+        plugins.objective.start(loaded)
+        figures = evaluate_means(loaded.model, plugins.objective, examples, micro_tokens)
+    else:
+        figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
+    if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
+        raise RunFailed("The loss is not finite: the model overflows. Try --dtype bf16 or fp32.")
     figures["token_accuracy"] = hits.sum().item() / tokens
+
     form = description.form
     lines = {}  # one for each example
     for record, loss in zip(examples.records, (losses / counts).tolist(), strict=True):
         _, prompt, _, answer = question_of(record, form, description.max_length)
-        lines[id(record)] = {
-            "prompt": prompt,
-            "reference": form.without_empty_block(answer),
-            "loss": loss,
-        }
-    first_lines = [lines[id(first)] for first, *_ in examples.groups]  # It stands for its group.
+        line = {"prompt": prompt, "reference": form.without_empty_block(answer), "loss": loss}
+        lines[id(record)] = line
+    # The first of a group stands for it.
+    rows = [(first.place, lines[id(first)]) for first, *_ in examples.groups]
     if scoring:
-        score(loaded, scoring, figures, first_lines)
+        score(loaded, scoring, figures, rows)
     if path:
         write_file(path, "".join(json.dumps(line) + "\n" for line in lines.values()))
 
     if config.json:
         finite = {name: finite_or_none(value) for name, value in figures.items()}
-        rows = {"skipped_rows": examples.counts.skipped, "cut_rows": examples.counts.cut}
-        print(json.dumps(finite | {"trained_tokens": tokens} | rows))
+        left_out = {"skipped_rows": examples.counts.skipped, "cut_rows": examples.counts.cut}
+        print(json.dumps({**finite, "trained_tokens": tokens, **left_out}))
     else:
         print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
-    places = [first.place for first, *_ in examples.groups]
-    worst = worst_rows(places, first_lines, next(iter(scoring.metrics)) if scoring else None)
+    worst = worst_rows(rows, first_metric(scoring))
     text = f"These are {len(examples):,} rows {about}\n{worst}"
     print(printable(text), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
@@ -123,30 +132,32 @@ def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
 
 def settings_to_read_with(run: Json, given: Json) -> Json:
     """Those that read rows as the run did. For a whole model, `model` is then its base."""
-    unused = ("data", "max_rows") if given.get("adapter") else ("data", "max_rows", "model")
-    stored = stored_settings(
-        run, ROW_SETTINGS if given.get("adapter") else ROW_SETTINGS + FORMAT_SETTINGS
-    )
-    return stored | {name: given[name] for name in given if name not in unused}
+    stored = stored_settings(run, ROW_SETTINGS)
+    not_for_reading = ["data", "max_rows"]
+    if not given.get("adapter"):
+        stored |= stored_settings(run, FORMAT_SETTINGS)
+        not_for_reading.append("model")
+    return stored | {name: given[name] for name in given if name not in not_for_reading}
 
 
 def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description, Examples]:
-    config = resolve(settings_to_read_with(run, given))
-    if config.eval_fraction == 0 or not curve(run["history"], "eval_loss"):
+    if not curve(run["history"], "eval_loss"):
         raise InputError(f"The run in {run['folder']} held no rows out. Give some with --data.")
-    remedy = "correct it in the run's run.toml. Or give the rows to score with --data"
-    check_still_there("data", config.eval_data or config.data, remedy)
-    # An adapter has the format that its run chose. For a whole model, it is chosen again.
-    chooses = not config.adapter
-    if config.eval_data:  # Then the training files are not needed.
-        files = open_files(config, plugins.objective, HELD_OUT)
-        description = describe(
-            config, plugins, [file.shape for file in files], run, training=chooses
-        )
-        held_out = examples_from(files, description, keeps_text=True)
-    else:
-        description, data = read_data(config, plugins, run, chooses, keeps_text=True)
-        held_out = data.held_out
+    try:
+        config = resolve(settings_to_read_with(run, given))
+        # An adapter has the format that its run chose. For a whole model, all files choose again.
+        if config.adapter and config.eval_data:
+            files = open_files(config, plugins.objective, HELD_OUT)
+            description = describe(config, plugins, [file.shape for file in files], run)
+            held_out = examples_from(files, description, keeps_text=True)
+        else:
+            description, data = read_data(config, plugins, run, not config.adapter, keeps_text=True)
+            held_out = data.held_out
+    except InputError as error:
+        raise InputError(
+            f"{error}\nSo the run's rows cannot be read again. If a file has moved, correct it in "
+            "the run's run.toml. Or give the rows to score with --data."
+        ) from None
     if not run["data"]:
         note("Warning: the run's checkpoint is gone, so nothing shows that its rows are the same.")
     try:
@@ -158,7 +169,7 @@ def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description
             "rows to score with --data."
         ) from None
     chose("scoring", "the run's held-out rows", "as there is no --data")
-    if chooses:
+    if not config.adapter:
         model = describe(resolve(stored_settings(run, ROW_SETTINGS) | given), plugins)
         description = replace(model, form=description.form)
     return description, held_out.subset(range(len(held_out))[: given.get("max_rows")])
@@ -184,31 +195,25 @@ def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Descr
 def overlap(run: Json | None, given: Json, plugins: Plugins, examples: Examples) -> str:
     """How many of `examples` are in the run's training data, as the end of a sentence."""
     if not run:
-        return (
-            ". The adapter is not in its run's folder, so it may have trained on any of them."
-            if given.get("adapter")
-            else "."
-        )
+        return ". With no run's folder, nothing shows whether they were trained on."
     note("The run's own data is read too, to see which of these rows it trained on.")
     place: Json = {name: given[name] for name in ("adapter", "model", "revision") if name in given}
-    for moved in ({}, {"data": given["data"]}):  # --data may be the run's own file, in a new place.
-        # What is said of the run's rows would read as if of these.
-        with suppress(InputError), redirect_stderr(io.StringIO()):
-            config = resolve(settings_to_read_with(run, place) | moved)
-            training = read_data(config, plugins, run, training=not config.adapter)[1].training
-            if training.fingerprint() == run["data"].get("training"):
-                return (
-                    f", of which {examples.count_among(training):,} are in the run's own training "
-                    "data. Such rows say little about new ones."
-                )
-    return ", of which an unknown number were trained on: the run's data has changed or gone."
+    # What is said of the run's rows would read as if of these.
+    with suppress(InputError), redirect_stderr(io.StringIO()):
+        config = resolve(settings_to_read_with(run, place))
+        _, data = read_data(config, plugins, run, training=not config.adapter)
+        if data.training.fingerprint() == run["data"].get("training"):
+            return (
+                f", of which {examples.count_among(data.training):,} are in the run's own training "
+                "data. Such rows say little about new ones."
+            )
+    return ", of which an unknown number were trained on: the run's data has changed or moved."
 
 
 def predictions_path(config: Config) -> Path | None:
     if config.predictions is None:
         return None
-    sources = [Path(name).expanduser().resolve() for name in config.data + config.eval_data]
-    if Path(config.predictions).expanduser().resolve() in sources:
+    if absolute(config.predictions) in map(absolute, config.data + config.eval_data):
         raise InputError(f"--predictions {config.predictions} is the data. Give another name.")
     return claim_file(config.predictions, "--predictions", config.overwrite)
 
@@ -233,12 +238,11 @@ def reference_losses(
     if config.adapter and scored.brings_tokenizer:
         start = replace(start, tokenizer=config.tokenizer or config.adapter)
     if run:
-        of_model = (
-            () if config.adapter else ("model", "revision", "tokenizer", "add_tokens", "quant")
-        )
-        start = replace(start, **stored_settings(run, ("adapter", *of_model)))
-    check_still_there("reference", (start.adapter, start.model), "correct it in the run's run.toml")
-    reason = "the model as the run started" if run else "no run shows another start"
+        wanted = ["adapter"]
+        if not config.adapter:
+            wanted += ["model", "revision", "tokenizer", "add_tokens", "quant"]
+        start = replace(start, **stored_settings(run, wanted))
+    reason = "as the run's run.toml says that it started" if run else "no run shows another start"
     chose("reference", start.adapter or start.model, reason)
     model = load_model(describe(start, scored.plugins), max(examples.lengths())).model
     if run and start.adapter:  # That adapter may have been trained further since.
@@ -251,66 +255,27 @@ def reference_losses(
     return example_sums(model, examples, micro_tokens)[:, 0]
 
 
-def loss_figures(
-    loaded: Loaded,
-    examples: Examples,
-    micro_tokens: int,
-    losses: Tensor,
-    reference: Tensor | None,
-    tokens: int,
-) -> dict[str, float]:
-    """The objective's own figures. `losses` and `reference` hold each example's summed loss."""
-    objective = loaded.description.plugins.objective
-    token_loss = losses.sum().item() / tokens
-    if reference is not None:
-        loss, sums = pair_sums(-losses, -reference, loaded.description.config.beta)
-        figures = {
-            name: total.item() / len(examples) for name, total in ({"loss": loss} | sums).items()
-        }
-    elif objective:
-        chose("objective", plugin_name(objective), "a plug-in, so there is no perplexity")
-        objective.start(loaded)
-        figures = evaluate_means(loaded.model, objective, examples, micro_tokens)
-    else:
-        figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
-    if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
-        raise RunFailed(
-            f"The loss is {figures['loss']}: the model overflows. Try --dtype bf16 or fp32."
-        )
-    return figures
-
-
-def score(loaded: Loaded, scoring: Scoring, figures: Json, lines: list[Json]) -> None:
+def score(loaded: Loaded, scoring: Scoring, figures: Json, rows: list[tuple[str, Json]]) -> None:
     """Add each metric's score to the `figures`, and each response and its scores to its line."""
     config = loaded.description.config
-    answers, completions = answer_questions(loaded, scoring, config.batch_size)
-    add_scores(figures, scoring.metrics, answers)
-    unfinished = sum(not completion.ended for completion in completions)
+    answers = add_scores(figures, loaded, scoring, config.batch_size)
+    unfinished = sum(not completion.ended for _, completion in answers)
     if unfinished:
         note(f"{unfinished:,} of the answers did not end within {scoring.max_new_tokens} tokens.")
-    for line, answer, completion in zip(lines, answers, completions, strict=True):
+    for (_, line), (answer, completion) in zip(rows, answers, strict=True):
         line["response"] = completion.text
         for name, metric in scoring.metrics.items():
             line[name] = None
             # A user's function may be slow, so it sees single rows only if they are written.
             if config.predictions or metric in BUILT_IN.values():
-                with suppress(
-                    ArithmeticError, ValueError
-                ):  # A correlation has no value for one row.
+                with suppress(ArithmeticError, ValueError):  # A correlation needs several rows.
                     line[name] = finite_or_none(metric([answer]))
 
 
-def worst_rows(places: list[str], lines: list[Json], metric: str | None) -> str:
-    """The lowest scores, and among equals the highest losses."""
-    ranked = sorted(
-        zip(places, lines, strict=True),
-        key=lambda row: (row[1].get(str(metric)) or 0, -row[1]["loss"]),
-    )
+def worst_rows(rows: list[tuple[str, Json]], metric: str | None) -> str:
+    """The lowest scores, and among equals the highest losses. A row is a place and its line."""
+    ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -row[1]["loss"]))
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
-    if metric in ("exact", "number"):
-        text.insert(
-            0, f"{sum(line[metric] == 0 for line in lines):,} of {len(lines):,} answers are wrong."
-        )
     for place, line in ranked[:WORST_SHOWN]:
         score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
         text.append(f"{place}: loss {line['loss']:.2f}{score}")

@@ -45,10 +45,11 @@ def generate(config: Config, plugins: Plugins) -> None:
         unfinished = 0
         answers = progress_bar(loaded.complete(ids, sampling), "answering", len(ids))
         for (prompt, _), answer in zip(prompts, answers, strict=True):
-            line = json.dumps({"prompt": prompt, "response": answer.text})
-            tqdm.write(
-                line if config.json else printable(f"> {prompt}\n{answer.text}\n"), sys.stdout
-            )
+            if config.json:
+                text = json.dumps({"prompt": prompt, "response": answer.text})
+            else:
+                text = printable(f"> {prompt}\n{answer.text}\n")
+            tqdm.write(text, sys.stdout)
             unfinished += not answer.ended
         if unfinished:
             note(f"{unfinished} of the answers {UNFINISHED}")

@@ -33,9 +33,8 @@ def merge(config: Config, plugins: Plugins) -> None:
     ):
         description = describe(config, plugins)
         loaded = Loaded(build_model(description), description)
-        stored = description.architecture.get("dtype") or description.architecture.get(
-            "torch_dtype"
-        )
+        architecture = description.architecture
+        stored = architecture.get("dtype") or architecture.get("torch_dtype")
         if config.dtype == "auto":
             dtype, reason = STORED_DTYPES.get(str(stored), "fp32"), "the base's"
         else:
@@ -44,9 +43,8 @@ def merge(config: Config, plugins: Plugins) -> None:
         quant = description.config.quant
         weights = "original" if quant == "none" else f"dequantised {quant}"
         chose("merging into", f"the {weights} weights", "as the adapter records, or --quant")
-        loaded.write_model(
-            aside, DTYPES[dtype], one_at_a_time(loaded, choose_device(config.device))
-        )
+        layers = one_at_a_time(loaded, choose_device(config.device))
+        loaded.write_model(aside, DTYPES[dtype], layers)
     print(printable(f"Merged model: {Path(config.output).expanduser()}"))
 
 

@@ -19,7 +19,7 @@ from minilora.models.generate import Sampling
 from minilora.options.config import Config
 from minilora.options.plugins import Plugins
 from minilora.run.checkpoint import best_evaluation, merit, past_run
-from minilora.run.evaluation import add_scores, answer_questions, evaluate_means, plan_scoring
+from minilora.run.evaluation import add_scores, evaluate_means, first_metric, plan_scoring
 from minilora.run.loaded import Loaded
 from minilora.run.log import curve, figures_text, held_out_curves, held_out_figures, shown
 from minilora.run.plan import Plan
@@ -34,10 +34,9 @@ SAMPLE_TOKENS = 48
 ALL_OVERFLOWED = "every step overflowed while the loss scale settled. Train for more --steps."
 
 
-def print_facts(facts: Json) -> None:
+def in_columns(facts: Json) -> str:
     width = max(map(len, facts)) + 2
-    for name, value in facts.items():
-        print(printable(f"{name:<{width}}{value}"))
+    return printable("\n".join(f"{name:<{width}}{value}" for name, value in facts.items()))
 
 
 def print_plan(model: Decoder, config: Config, device: Device, steps: int, plan: Plan) -> None:
@@ -59,10 +58,7 @@ def print_plan(model: Decoder, config: Config, device: Device, steps: int, plan:
         "peak_gib": round(plan.peak / GIB, 3),
         "fits": plan.fits,
     }
-    if config.json:
-        print(json.dumps(facts))
-    else:
-        print_facts(facts)
+    print(json.dumps(facts) if config.json else in_columns(facts))
 
 
 def sample_prompt(data: Datasets) -> list[int]:
@@ -100,18 +96,14 @@ def print_summary(
         chose("peak memory", f"{peak / GIB:.2f} GiB", f"planned {plan.peak / GIB:.2f}")
     if step < steps:
         note(f"Stopped at step {step}, as best/ had not improved for --patience steps.")
-    if not curve(history, "grad_norm"):
-        note(f"Warning: {ALL_OVERFLOWED}")
-    losses = curve(history, "eval_loss") or curve(history, "loss")
-    if losses and losses[-1][1] > losses[0][1]:
-        note("Warning: the loss ended above where it began. Try a lower --lr, or fewer --epochs.")
     best = progress["best"]
-    last = best_evaluation(history[-1:], plan.scoring and next(iter(plan.scoring.metrics)))
+    if best and best["step"] == 0:
+        note("Warning: the model was best before training. Try a lower --lr, or fewer --epochs.")
+    last = best_evaluation(history[-1:], first_metric(plan.scoring))
     best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder
     if needs_merging(model):
-        command = command_line(
-            "merge", "--adapter", best_folder, "--output", f"{folder.resolve()}-merged"
-        )
+        merged = f"{folder.resolve()}-merged"
+        command = command_line("merge", "--adapter", best_folder, "--output", merged)
         note(f"{MERGE_IT} To serve it there, merge it:\n  {command}")
 
     result = {"output": str(folder), "best": str(best_folder), "steps": step, "eval_loss": None}
@@ -120,15 +112,15 @@ def print_summary(
         lines["Prompt"] = repr(shortened(loaded.tokenizer.decode(sample_prompt(data))))
         lines["Answer before"] = repr(progress["answer_before"] or "")
         lines["Answer after"] = repr(answer)
-    changes = {
-        ("eval_", "Held-out ", name): (points[0][1], points[-1][1])
-        for name, points in held_out_curves(history).items()
-    }
-    changes |= {("earlier_", "Earlier ", name): change for name, change in earlier.items()}
-    for (prefix, title, name), (before, after) in changes.items():
-        result[prefix + name] = after
-        lines[title + name] = f"{shown(name, before)} before, {shown(name, after)} after"
+    for name, points in held_out_curves(history).items():
+        result[f"eval_{name}"] = points[-1][1]
+        lines[f"Held-out {name}"] = change(name, points[0][1], points[-1][1])
+    for name, (before, after) in earlier.items():
+        result[f"earlier_{name}"] = after
+        lines[f"Earlier {name}"] = change(name, before, after)
     skipped = len(curve(history, "skipped"))
+    if skipped == step:
+        note(f"Warning: {ALL_OVERFLOWED}")
     if skipped or model.dtype == torch.float16:
         result["skipped_steps"] = skipped
         lines["Skipped"] = f"{skipped:,} of {step:,} steps overflowed, and were skipped"
@@ -141,19 +133,16 @@ def print_summary(
     if best_folder != folder:
         figures = figures_text(held_out_figures(history, best["step"]))
         lines["Better"] = f"{best_folder}: step {best['step']} had held-out {figures}"
-    print_facts(lines)
+    print(in_columns(lines))
+    weights = (f"--{option}", best_folder)
     if data.held_out:
-        print(
-            printable(
-                f"See the worst rows:\n  {command_line('evaluate', f'--{option}', best_folder)}"
-            )
-        )
-    prompt = printable(data.first_prompt)
-    print(
-        printable(
-            f"Try it:\n  {command_line('generate', f'--{option}', best_folder, '--prompt', prompt)}"
-        )
-    )
+        print(printable(f"See the worst rows:\n  {command_line('evaluate', *weights)}"))
+    command = command_line("generate", *weights, "--prompt", data.first_prompt)
+    print(printable(f"Try it:\n  {command}"))
+
+
+def change(name: str, before: float | None, after: float) -> str:
+    return f"{shown(name, before)} before, {shown(name, after)} after"
 
 
 def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str, tuple]:
@@ -176,13 +165,11 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
     assert run and found
     description, examples = found
     now = {}
-    if description.config.objective == "sft" and "objective" not in run["stored"].get(
-        "plugins", ()
-    ):
+    had_own_objective = "objective" in run["stored"].get("plugins", ())
+    if description.config.objective == "sft" and not had_own_objective:
         now = evaluate_means(loaded.model, Objective(), examples, micro_tokens, world)
     scoring = plan_scoring(examples, description)
     if scoring:
-        answers, _ = answer_questions(loaded, scoring, config.batch_size, world)
-        add_scores(now, scoring.metrics, answers, world)
+        add_scores(now, loaded, scoring, config.batch_size, world)
     then = held_out_figures(run["history"], run["step"])
     return {name: (then.get(name), value) for name, value in now.items()}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,17 +24,10 @@ from minilora.run.checkpoint import (
     save_checkpoint,
 )
 from minilora.run.describe import build_model
-from minilora.run.evaluation import add_scores, answer_questions, evaluate_means, plan_scoring
+from minilora.run.evaluation import add_scores, evaluate_means, first_metric
 from minilora.run.loaded import Loaded, folders_read
 from minilora.run.log import check_tracker, curve, ends_in_evaluation, open_log
-from minilora.run.plan import (
-    Plan,
-    check_fits,
-    choose_split,
-    length_that_fits,
-    plan_memory,
-    step_within_memory,
-)
+from minilora.run.plan import Plan, check_fits, choose_split, length_that_fits, step_within_memory
 from minilora.run.prepare import (
     Datasets,
     add_token_rows,
@@ -70,31 +63,25 @@ class Result:
 
 def train(config: Config, plugins: Plugins) -> Result:
     check_tracker(config.report_to)
-    with ExitStack() as stack:
-        world, device = stack.enter_context(
-            start_processes(config.device, config.shard, config.dry_run)
-        )
-        stack.enter_context(using_tf32(config.tf32))
-        folder = None  # Only the first process writes.
-        if world.first and not config.dry_run:
-            folder = stack.enter_context(
-                claim_run(config.output, folders_read(config), config.overwrite, config.resume)
-            )
-        return train_in(folder, config, plugins, world, device)
+    processes = start_processes(config.device, config.shard, config.dry_run)
+    with processes as (world, device), using_tf32(config.tf32):
+        if config.dry_run or not world.first:  # Only the first process writes.
+            return train_in(None, config, plugins, world, device)
+        reads = folders_read(config)
+        with claim_run(config.output, reads, config.overwrite, config.resume) as folder:
+            return train_in(folder, config, plugins, world, device)
 
 
 def train_in(
     folder: Folder | None, given: Config, plugins: Plugins, world: World, device: Device
 ) -> Result:
-    progress = world.from_first(
-        progress_to_resume(folder) if folder and given.resume else new_progress()
-    )
+    progress = progress_to_resume(folder) if folder and given.resume else new_progress()
+    progress = world.from_first(progress)
 
     # The data. It decides the settings that were left open.
     description, data = prepare(given, plugins, progress)
     config = description.config
     hyper = hyperparameters(config, len(data.training))
-    scoring = plan_scoring(data.held_out, description)
     lengths = data.training.lengths() + data.held_out.lengths()
 
     # The model. Its weights come last, once nothing is left to refuse.
@@ -116,10 +103,8 @@ def train_in(
         folder.check_names(needed, bool(data.held_out), config.report_to == "tensorboard")
 
     # The plan: how to split a step so that it fits in memory.
-    plan = plan_memory(
-        model, description, data.training, data.held_out, hyper, scoring, device, world
-    )
-    choose_split(plan, config, progress["split"])
+    plan = Plan(model, description, data.training, data.held_out, hyper, device, world)
+    choose_split(plan, progress["split"])
     # A run that is resumed or repeated keeps its rows, and --max-length cuts long ones.
     if not (plan.fits or given.max_length or given.row_limit):
         length = length_that_fits(plan, config, lengths)
@@ -129,7 +114,7 @@ def train_in(
     if config.dry_run and world.first:
         add_token_rows(model, description, data.training, progress)
         print_plan(model, config, device, hyper.steps, plan)
-    check_fits(plan, description, device)
+    check_fits(plan)
     if config.dry_run:
         return Result(None, [])
 
@@ -176,8 +161,7 @@ def run_steps(
     """Step to the end, or until a signal comes. Either way, the run is saved."""
     config = loaded.description.config
     history = progress["history"]
-    scoring = plan.scoring
-    metric = next(iter(scoring.metrics)) if scoring else None  # It picks best/.
+    metric = first_metric(plan.scoring)
     eval_every = max(50, hyper.steps // 10) if config.eval_every is None else config.eval_every
 
     def evaluate() -> None:
@@ -186,13 +170,10 @@ def run_steps(
             return
         figures = evaluate_means(state.model, objective, data.held_out, state.micro_tokens, world)
         is_finite = math.isfinite(figures["loss"])
-        if scoring and is_finite:
-            answers, _ = answer_questions(loaded, scoring, plan.answers_at_once, world)
-            add_scores(figures, scoring.metrics, answers, world)
-        log(
-            {"step": state.step}
-            | {f"eval_{name}": finite_or_none(figures[name]) for name in figures}
-        )
+        if plan.scoring and is_finite:
+            add_scores(figures, loaded, plan.scoring, plan.answers_at_once, world)
+        record = {f"eval_{name}": finite_or_none(figures[name]) for name in figures}
+        log({"step": state.step} | record)
         if not is_finite:
             raise divergence(state)
         if folder:

@@ -75,12 +75,6 @@ def load_adapter(
         note(f"{folder}: the settings {', '.join(unknown)} are unknown here, and are not used.")
     weights, keys = open_weights(folder)
     tensors = {name.replace(".token_adapter.w", ".w"): weights[key] for name, key in keys.items()}
-    for path in (model.EMBEDDING, "lm_head"):
-        if 0 < len(tensors.get(f"{path}.weight", ())) < (tokenizer_size or 0):
-            raise InputError(
-                f"The adapter in {folder} holds a whole {path}, which has no place for new tokens. "
-                "To add any, merge it, and give the result as --model."
-            )
     try:
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
@@ -158,7 +152,11 @@ def replace_modules(
     table_paths = [path for path in (model.EMBEDDING, "lm_head") if f"{path}.weight" in tensors]
     tables = [tensors[f"{path}.weight"] for path in table_paths]
     vocab = len(tables[0]) if tables else model.vocab
-
+    if vocab < (tokenizer_size or 0):
+        raise InputError(
+            "it holds a whole lm_head or embedding, which has no place for new tokens. To add any, "
+            "merge it, and give the result as --model"
+        )
     if vocab != model.vocab:
         if tokenizer_size is None:
             raise InputError(f"its vocabulary has {vocab} rows, and the model's {model.vocab}")
@@ -182,17 +180,13 @@ def layer_sizes(model: Decoder, config: Json) -> dict[str, tuple[int, float]]:
     paths = selected_paths(model, config)
     if not paths:
         raise InputError(f"its targets {config.get('target_modules')} match no linear")
-
-    def for_each_path(name: str, exceptions: str) -> list[Any]:
-        table = config.get(exceptions, {})
-        matched = first_matches(exceptions, table, paths, form=r"(.*\.)?({})")
-        return [table[matched[path]] if path in matched else config[name] for path in paths]
-
+    ending = r"(.*\.)?({})"
+    ranks = first_matches("rank_pattern", config.get("rank_pattern", {}), paths, ending)
+    alphas = first_matches("alpha_pattern", config.get("alpha_pattern", {}), paths, ending)
     sizes = {}
-    ranks = for_each_path("r", "rank_pattern")
-    alphas = for_each_path("lora_alpha", "alpha_pattern")
-    for path, rank, alpha in zip(paths, ranks, alphas, strict=True):
-        rank = checked("r", rank, int)
+    for path in paths:
+        rank = checked("r", ranks.get(path, config["r"]), int)
+        alpha: Any = alphas.get(path, config["lora_alpha"])
         checked("lora_alpha", abs(alpha), float)
         # rsLoRA's scale is alpha / sqrt(rank), and ours is alpha / rank.
         sizes[path] = (rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)
@@ -248,8 +242,7 @@ def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
         model.set_submodule(path, TrainedTokens(table, sorted(ids), sorted_rows))
 
     embedding = model.embedding
-    has_lora = "lm_head" in selected_paths(model, config)
-    head_is_plain = not has_lora and not isinstance(model.lm_head, TrainedTokens)
+    head_is_plain = not isinstance(model.lm_head, LoRALinear | TrainedTokens)
     if model.tied and isinstance(embedding, TrainedTokens) and head_is_plain:
         model.lm_head = TrainedTokens(model.lm_head, embedding.token_ids, embedding.rows)
 
@@ -375,10 +368,9 @@ def needs_merging(model: Decoder) -> bool:
     A GGUF file holds an A and a B for each linear, one alpha for all, and no head if that is tied.
     """
     layers = lora_layers(model)
-    kinds = {
-        (layer.alpha, bool(variant_settings(layer.peft_settings))) for layer in layers.values()
-    }
-    is_plain = len(kinds) == 1 and not kinds.pop()[1] and not needs_its_class(layers.values())
+    has_variant = any(variant_settings(layer.peft_settings) for layer in layers.values())
+    has_several_alphas = len({layer.alpha for layer in layers.values()}) > 1
+    is_unusual = has_variant or has_several_alphas or needs_its_class(layers.values())
     # The copy of an adapted head that PEFT stores does no harm.
     others = other_weights(model)[0].keys() - {"lm_head.base_layer.weight"}
-    return bool(layers and (others or not is_plain or (model.tied and "lm_head" in layers)))
+    return bool(layers and (others or is_unusual or (model.tied and "lm_head" in layers)))

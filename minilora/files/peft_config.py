@@ -7,7 +7,7 @@ that it names is ever imported, and its patterns get only so much time.
 import math
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -193,7 +193,7 @@ def matching(setting: str, names: str | list[str] | None, paths: list[str]) -> s
     if names == "all-linear":
         return set(paths) - {"lm_head"}
     if isinstance(names, str):
-        return set(first_matches(setting, [names], paths))
+        return set(first_matches(setting, {names: True}, paths))
     return {path for path in paths if ends_in(path, names or ())}
 
 
@@ -201,13 +201,11 @@ def saved_whole(config: Json, path: str) -> bool:
     return any(f".{name}." in f".{path}." for name in config.get("modules_to_save", ()))
 
 
-def first_matches(
-    setting: str, patterns: Iterable[str], paths: Sequence[str], form: str = "{}"
-) -> dict[str, str]:
-    """For each path that matches any, the first pattern that it matches when put into `form`."""
-    found: dict[str, str] = {}
+def first_matches(setting: str, patterns: Json, paths: Sequence[str], form: str = "{}") -> Json:
+    """For each path, the value of the first pattern that it matches when that is put in `form`."""
+    found = {}
     deadline = time.process_time() + MAX_SECONDS
-    for pattern in patterns:
+    for pattern, value in patterns.items():
         # A config may list a thousand plain paths. Few of ours can end as one of those does.
         ending = pattern.rpartition(".")[2] if re.fullmatch(r"[\w.]+", pattern) else ""
         counts = [int(digits[:9]) or 1 for digits in re.findall(r"\{\s*(\d+)", pattern)]
@@ -219,7 +217,7 @@ def first_matches(
                 if path not in found and path.endswith(ending):
                     seconds = max(deadline - time.process_time(), 0)
                     if compiled.fullmatch(path, timeout=seconds):
-                        found[path] = pattern
+                        found[path] = value
         except (TimeoutError, regex.error, RecursionError, ValueError, KeyError) as error:
             raise ValueError(
                 f"the pattern {pattern[:80]!r} in {setting} is no regular expression that can be "

@@ -6,9 +6,7 @@ and dropout follow from the seed and the step, so no generator state is stored.
 
 import json
 import math
-import os
 import zipfile
-from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,7 +24,7 @@ from minilora.files.unlisted import is_run
 from minilora.models.decoder import Decoder
 from minilora.options.config import OPTIONS, STORED_ONLY, Config, check_all, flag
 from minilora.options.toml_file import migrated, read_toml
-from minilora.run.log import curve
+from minilora.run.log import curve, last_step
 from minilora.system.disk import Json, read_json
 from minilora.system.memory import peak_memory
 from minilora.system.terminal import note
@@ -116,7 +114,7 @@ def restore_state(state: TrainState, progress: Json) -> None:
     page_again(state.optimizer)
     if progress["scaler"]:
         state.scaler.load_state_dict(progress["scaler"])
-    state.step = progress["history"][-1]["step"] if progress["history"] else 0
+    state.step = last_step(progress["history"])
 
 
 def restore_weights(model: Decoder, saved: dict[str, Tensor]) -> None:
@@ -150,7 +148,6 @@ def load_checkpoint(folder: Path, only_looking: bool) -> Json:
 
 
 def read_progress(folder: Path, only_looking: bool = False) -> Json:
-
     progress = new_progress()
     path = folder / names.BEST_RECORD
     if path.is_file():
@@ -218,9 +215,8 @@ def past_run(weights: str | None) -> Json | None:
         return None
     run = read_progress(folder, only_looking=True)
     run["history"] = read_history(folder) or run["history"]
-    last = run["best"] if is_best else (run["history"] or [None])[-1]
-    stored = read_toml(folder / names.SETTINGS)
-    return run | {"folder": folder, "stored": stored, "step": last["step"] if last else 0}
+    step = run["best"]["step"] if is_best and run["best"] else last_step(run["history"])
+    return run | {"folder": folder, "stored": read_toml(folder / names.SETTINGS), "step": step}
 
 
 def progress_to_resume(folder: Folder) -> Json:
@@ -303,9 +299,3 @@ def check_base(progress: Json, now: Json) -> None:
         return {"the weights": base["fingerprint"]} | config
 
     check_same("base", compared(progress["base"] or now), compared(now))
-
-
-def check_still_there(what: str, paths: Iterable[str | None], if_moved: str) -> None:
-    for path in paths:
-        if path and os.path.isabs(path) and not os.path.exists(path):
-            raise InputError(f"The run's {what}, {path}, is gone. If it has moved, {if_moved}.")

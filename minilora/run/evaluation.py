@@ -126,14 +126,12 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
                 f"them as wrong. The first is in {without[0]}."
             )
 
-    longest = max(
-        len(description.tokenizer.encode(one.reference[:LONGEST_COUNTED])) for one in questions
-    )
+    encode = description.tokenizer.encode
+    longest = max(len(encode(one.reference[:LONGEST_COUNTED])) for one in questions)
     # An untuned model seldom stops by itself, so this limit decides how long scoring takes.
     ample = min(2 * longest + 8, max(description.max_length, DEFAULT_NEW_TOKENS))
-    only_exact = list(metrics) == ["exact"] and not (
-        config.predictions or description.form.may_reason
-    )
+    needs_whole_answers = config.predictions or description.form.may_reason
+    only_exact = list(metrics) == ["exact"] and not needs_whole_answers
     if config.max_new_tokens:
         limit, reason = config.max_new_tokens, "as set"
     elif only_exact or longest >= DEFAULT_NEW_TOKENS:
@@ -146,10 +144,15 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
     return Scoring(questions, metrics, limit)
 
 
-def answer_questions(
-    loaded: Loaded, scoring: Scoring, at_once: int, world: World = ALONE
-) -> tuple[list[Answer], list[Completion]]:
-    """Greedy answers draw no random number, so this changes nothing about a run's training."""
+def first_metric(scoring: Scoring | None) -> str | None:
+    """It picks best/, and ranks the worst rows."""
+    return next(iter(scoring.metrics)) if scoring else None
+
+
+def add_scores(
+    figures: Json, loaded: Loaded, scoring: Scoring, at_once: int, world: World = ALONE
+) -> list[tuple[Answer, Completion]]:
+    """Answer the questions, and score them. Greedy answers draw no random number from a run."""
     final_answer = loaded.description.form.final_answer
     asked = [(tuple(one.prompt_ids), final_answer(one.reference)) for one in scoring.questions]
     references = defaultdict(list)
@@ -159,23 +162,17 @@ def answer_questions(
     mine = sorted(references, key=lambda prompt: (len(prompt), prompt))
     if not world.sharded:  # Sharded processes fetch each layer together, so each answers all.
         mine = mine[world.rank :: world.size]
-    own = loaded.complete(
-        list(map(list, mine)), Sampling(scoring.max_new_tokens, batch_size=at_once)
-    )
+    sampling = Sampling(scoring.max_new_tokens, batch_size=at_once)
+    own = loaded.complete(list(map(list, mine)), sampling)
     pairs = list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))
     found = dict(chain(*world.gather(pairs)))
     answers = [
         Answer(prompt, found[prompt].final, reference, references[prompt])
         for prompt, reference in asked
     ]
-    return answers, [found[prompt] for prompt, _ in asked]
-
-
-def add_scores(
-    figures: Json, metrics: dict[str, Metric], answers: list[Answer], world: World = ALONE
-) -> None:
-    for name, metric in metrics.items():
+    for name, metric in scoring.metrics.items():
         if name in figures:
             raise InputError(f"The objective and a metric both log {name!r}. Rename one.")
         # A user's metric may be slow or random, and all processes must agree.
         figures[name] = world.from_first(metric(answers) if world.first else None)
+    return [(answer, found[answer.prompt_ids]) for answer in answers]

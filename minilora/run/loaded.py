@@ -37,7 +37,7 @@ from minilora.system.terminal import note, uninterrupted
 GENERATE_OPTIONS = ("temperature", "top_p", "max_new_tokens", "batch_size")
 # An adapter's record always has the first of these settings, and the others if they are in use.
 ALWAYS_RECORDED = ("quant", "system", *TEMPLATES)
-RECORDED = (*ALWAYS_RECORDED, "answer_after", "trust_special_tokens", "ignore_columns")
+RECORDED_IN_USE = ("answer_after", "trust_special_tokens", "ignore_columns")
 
 
 class Completion(NamedTuple):
@@ -113,7 +113,8 @@ class Loaded:
         template = export_template(form)
         write_text(folder / names.TEMPLATE, template)
         write_text(folder / names.FORMAT, form.source)
-        settings = {name: getattr(config, name) for name in RECORDED}
+        in_use = [name for name in RECORDED_IN_USE if getattr(config, name)]
+        settings = {name: getattr(config, name) for name in (*ALWAYS_RECORDED, *in_use)}
         facts = {
             "base_vocab": description.stored.vocab,
             "base_commit": description.commit,
@@ -125,9 +126,7 @@ class Loaded:
             "plugins": config.plugins or description.record.get("plugins", {}),
             "start_subtracted": joins_start(lora_layers(self.model).values()),
         }
-        write_record(
-            folder, {n: v for n, v in settings.items() if v or n in ALWAYS_RECORDED}, facts
-        )
+        write_record(folder, settings, facts)
         if description.brings_tokenizer:
             tokenizer = self.tokenizer
             tokenizer.save(folder, tokenizer.chat_template, tokenizer.original_template)

@@ -21,7 +21,7 @@ from minilora.files import names
 from minilora.files.folder import Folder
 from minilora.options.config import Config
 from minilora.system.disk import Json
-from minilora.system.terminal import printable
+from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
 
 SHARES = ("exact", "number", "reward_accuracy", "token_accuracy")  # They run from 0 to 1.
@@ -44,6 +44,10 @@ def held_out_figures(history: list[Json], step: int) -> Json:
     """Those of one step. It is empty if there was no evaluation."""
     curves = held_out_curves(history)
     return {name: value for name in curves for at, value in curves[name] if at == step}
+
+
+def last_step(history: list[Json]) -> int:
+    return history[-1]["step"] if history else 0
 
 
 def ends_in_evaluation(history: list[Json]) -> bool:
@@ -78,7 +82,7 @@ def open_log(
         return
     # It begins again from the checkpoint's history, so that a resumed run has each step just once.
     folder.write(names.METRICS, "".join(json.dumps(record) + "\n" for record in history))
-    done = history[-1]["step"] if history else 0
+    done = last_step(history)
     layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
     bar = tqdm(total=steps, initial=done, bar_format=layout, disable=None)  # only in a terminal
     shown_at = -math.inf
@@ -88,28 +92,25 @@ def open_log(
         step = record["step"]
         history.append(record)
         folder.append(names.METRICS, json.dumps(record) + "\n")
-        track(
-            {key: record[key] for key in record if key != "step" and record[key] is not None}, step
-        )
+        known = [key for key in record if key != "step" and record[key] is not None]
+        track({key: record[key] for key in known}, step)
         if "eval_loss" in record:
-            text = f"held-out {figures_text(held_out_figures([record], step))}"
-        else:
-            speed = record["tokens"] / record["seconds"]
-            text = f"loss {shown('loss', record['loss'])}, {speed:,.0f} tokens/s"
-            text += ", skipped (overflow)" if "skipped" in record else ""
-            bar.set_postfix_str(text, refresh=False)
-            bar.update()
-            if (
-                "skipped" not in record
-                and step < steps
-                and time.monotonic() < shown_at + QUIET_SECONDS
-            ):
-                return
+            figures = figures_text(held_out_figures([record], step))
+            tqdm.write(f"step {step}/{steps}: held-out {figures}", sys.stderr)
+            draw_curves(folder, history)
+            return
+        speed = record["tokens"] / record["seconds"]
+        text = f"loss {shown('loss', record['loss'])}, {speed:,.0f} tokens/s"
+        if "skipped" in record:
+            text += ", skipped (overflow)"
+        bar.set_postfix_str(text, refresh=False)
+        bar.update()
+        if "skipped" in record or step == steps or time.monotonic() > shown_at + QUIET_SECONDS:
             shown_at = time.monotonic()
-            text += f", {tqdm.format_interval((steps - step) * record['seconds'])} left"
-        if bar.disable or "eval_loss" in record:
-            tqdm.write(f"step {step}/{steps}: {text}", sys.stderr)
-        draw_curves(folder, history)
+            draw_curves(folder, history)
+            if bar.disable:
+                left = tqdm.format_interval((steps - step) * record["seconds"])
+                note(f"step {step}/{steps}: {text}, {left} left")
 
     with bar, open_tracker(folder, config, done) as track:
         yield log
@@ -124,9 +125,8 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
 
         # Steps after the checkpoint are about to be repeated, so their first records are hidden.
         with folder.adopting(names.EVENTS):
-            board = SummaryWriter(
-                str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0
-            )
+            logs = str(folder.path / "tensorboard")
+            board = SummaryWriter(logs, purge_step=done + 1 if done else 0)
 
         def add_scalars(figures: Json, step: int) -> None:
             for name, value in figures.items():
@@ -137,12 +137,9 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
     elif config.report_to == "wandb":
         import wandb
 
-        path = (
-            folder.destination
-        )  # wandb keeps its files in there, and minilora never touches them.
-        group = (
-            f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"  # It joins a run and its resumes.
-        )
+        path = folder.destination  # wandb keeps files in there, and minilora never touches them.
+        # The group joins a run and its resumes.
+        group = f"{path.name}-{zlib.crc32(bytes(path.resolve())):x}"
         try:
             remote = wandb.init(project="minilora", dir=path, group=group, config=asdict(config))
         except wandb.Error as error:
@@ -158,7 +155,6 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
 def draw_curves(folder: Folder, history: list[Json]) -> None:
     panels = {"loss": [curve(history, "loss")]}
     for name, points in held_out_curves(history).items():
-        panels.setdefault(name, [[]]).append(
-            points
-        )  # An empty first curve keeps the colours alike.
+        # An empty first curve keeps the colours alike.
+        panels.setdefault(name, [[]]).append(points)
     folder.write(names.PLOT, curves_svg(panels, ["training", "held-out"][: len(panels["loss"])]))

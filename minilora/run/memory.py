@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from minilora.core.adapt import layer_number, linear_paths, lora_layers, trainable
 from minilora.core.attention import QUERY_CHUNK, AttentionPattern
 from minilora.core.batch import Example, input_ids, share_prefixes
-from minilora.core.device import has_int8, rounded_up
+from minilora.core.device import DTYPES, has_int8, rounded_up
 from minilora.core.lora import LoRALinear
 from minilora.core.loss import chunk_size
 from minilora.fast.attention import (
@@ -22,6 +22,7 @@ from minilora.fast.attention import (
 from minilora.fast.head import BLOCKS, is_frozen_linear
 from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.rope import angles
+from minilora.options.config import Config
 from minilora.system.memory import GIB, resident
 from minilora.system.terminal import note
 from minilora.training.distributed import World
@@ -41,15 +42,9 @@ HOLES_PER_LAYER = {"nf4": 2, "fp4": 2, "int8": 1, "w8a8": 1}
 class Footprint:
     """The bytes that do not depend on how a step is split, and what each pass adds to them."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        kind: str,
-        master: torch.dtype,
-        quant: str,
-        optimizer: str,
-        world: World,
-    ) -> None:
+    def __init__(self, model: Decoder, kind: str, config: Config, world: World) -> None:
+        master = DTYPES[config.master_dtype]
+        quant = str(config.quant)
         self.model = model
         self.kind = kind  # of the device
         self.kept = kept_by_layers(model, master)
@@ -57,6 +52,8 @@ class Footprint:
         self.first_trained = first_trained_layer(model)
         # whether the loss sees a chunk's logits for the whole vocabulary
         self.whole_logits = not is_frozen_linear(model.lm_head)
+        if config.add_tokens or config.tokenizer:
+            self.train_tokens()
 
         compute = model.dtype.itemsize
         layers = len(model.layers)
@@ -80,9 +77,7 @@ class Footprint:
         if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
             scratch += 8 * largest  # one linear and its merged weight, in fp32
             self.holes = 12 * largest * layers if quant in BITS else 0
-        if (
-            model.dtype != master
-        ):  # Forward casts a head that trains. The layers' casts are measured.
+        if model.dtype != master:  # A head that trains is cast. The layers' casts are measured.
             scratch += compute * sum(param.numel() for param in trainable(model.lm_head).values())
         if world.sharded:  # One layer is gathered and unpacked, and the next is on its way.
             scratch += 3 * frozen * world.size / layers
@@ -91,7 +86,7 @@ class Footprint:
             "weights": frozen,
             # the parameter, its gradient, and the fp32 buffer in which processes sum gradients
             "adapters": trained * (2 * master.itemsize + 4 * (world.size > 1)),
-            "optimiser": trained * STATE_BYTES.get(optimizer, 2 * master.itemsize),
+            "optimiser": trained * STATE_BYTES.get(config.optimizer, 2 * master.itemsize),
             "overhead": in_use + LIBRARIES[kind] + scratch,
         }
 
@@ -163,10 +158,8 @@ def first_trained_layer(model: Decoder) -> int:
 
 def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, float]]:
     """The bytes that each layer keeps outside attention: for each slot, and for each pass."""
-    by_kind: dict[
-        tuple, tuple[float, float]
-    ] = {}  # Measuring takes time, and most layers are alike.
-    result = []
+    by_kind = {}  # Measuring takes time, and most layers are alike.
+    result: list[tuple[float, float]] = []
     for layer in model.layers:
         modules = [(type(module), getattr(module, "dropout", 0)) for module in layer.modules()]
         kind = (*modules, *((param.shape, param.requires_grad) for param in layer.parameters()))

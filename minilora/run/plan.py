@@ -2,21 +2,22 @@
 
 import math
 from bisect import bisect
+from collections.abc import Sequence
 from copy import copy
 from functools import cache, partial
-from itertools import chain, product
+from itertools import chain
 from typing import Any
 
 import torch
 
 from minilora.core.batch import Example, Group
-from minilora.core.device import DTYPES, Device, choose_dtype
+from minilora.core.device import Device
 from minilora.data.examples import Examples
 from minilora.errors import InputError
 from minilora.models.decoder import Decoder
 from minilora.options.config import Config
 from minilora.run.describe import Description
-from minilora.run.evaluation import Scoring
+from minilora.run.evaluation import plan_scoring
 from minilora.run.memory import Footprint
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, empty_cache, is_out_of_memory
@@ -25,7 +26,13 @@ from minilora.training import loop
 from minilora.training.distributed import World
 from minilora.training.loop import TrainState
 from minilora.training.objective import Objective
-from minilora.training.passes import BEST_PASS, largest_useful_pass, slots_in, split_into_passes
+from minilora.training.passes import (
+    BEST_PASS,
+    largest_useful_pass,
+    slots_in,
+    split_into_passes,
+    tokens_in,
+)
 from minilora.training.schedule import Hyperparameters, step_groups
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
@@ -34,6 +41,7 @@ SMALLEST_PASS = 64
 MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
 # What a pass costs in itself, counted in slots. On a CPU, passes of 512 are 13% slower than 1,024.
 COST_OF_A_PASS = {"cpu": 150, "cuda": 300, "mps": 300}
+SHARE_RECOMPUTED: dict[Any, Any] = {"on": 1, "off": 0}
 COST_OF_RECOMPUTING = 0.35  # the time that checkpointing every layer adds
 
 
@@ -46,14 +54,28 @@ class Plan:
     answers_at_once: int
 
     def __init__(
-        self, footprint: Footprint, shares: list[list[Group]], scoring: Scoring | None, limit: float
+        self,
+        model: Decoder,
+        description: Description,
+        training: Examples,
+        held_out: Examples,
+        hyper: Hyperparameters,
+        device: Device,
+        world: World,
     ) -> None:
-        """A share is what one process takes of a step."""
-        self.footprint = footprint
-        self.shares = shares
-        self.scoring = scoring
-        self.limit = limit
-        self.layers = len(footprint.kept)
+        config = description.config
+        self.description = description
+        self.limit = config.max_memory * GIB if config.max_memory else device.memory
+        self.layers = len(model.layers)
+        self.scoring = plan_scoring(held_out, description)
+        self.footprint = Footprint(model, device.kind, config, world)
+        if description.plugins.objective:  # It may ask for logits.
+            self.footprint.whole_logits = True
+        # A share is what one process takes of a step.
+        steps = heaviest_steps(training, hyper)
+        self.shares = [share for step in steps for share in world.shares(step)]
+        if held_out and not config.max_length:  # Then nothing else keeps those rows within reach.
+            self.shares.append([max(held_out, key=tokens_in)])
 
     @property
     def peak(self) -> float:
@@ -69,12 +91,10 @@ class Plan:
         """Become the fastest plan that fits, or else the smallest. Rows are cut at any `length`."""
         kind = self.footprint.kind
         shares = [[[cut(one, length) for one in group] for group in share] for share in self.shares]
-        if isinstance(checkpointing, str):
-            counts: Any = {"auto": range(self.layers + 1), "on": [self.layers], "off": [0]}[
-                checkpointing
-            ]
-        else:
-            counts = [round(checkpointing * self.layers)]
+        counts: Sequence[int] = range(self.layers + 1)  # of layers to recompute
+        if checkpointing != "auto":
+            share = SHARE_RECOMPUTED.get(checkpointing, checkpointing)
+            counts = [round(share * self.layers)]
         if isinstance(micro_tokens, int):
             sizes = [micro_tokens]
         else:
@@ -88,10 +108,6 @@ class Plan:
             return [one for share in shares for one in split_into_passes(share, size)]
 
         @cache
-        def work(size: int) -> int:
-            return sum(slots_in(one) + COST_OF_A_PASS[kind] for one in passes_of(size))
-
-        @cache
         def memories(size: int) -> list[tuple[list[float], float]]:
             return [self.footprint.of_pass(list(chain(*one))) for one in passes_of(size)]
 
@@ -101,13 +117,14 @@ class Plan:
             self.count_uses(memories(size), length)
             return self.fits
 
-        def time(choice: tuple[int, int]) -> float:
-            size, recomputed = choice
-            return work(size) * (1 + COST_OF_RECOMPUTING * recomputed / self.layers)
-
         if fits(sizes[0], counts[0]):  # Usually the fastest fits, and no other needs to be counted.
             return True
-        return any(fits(*choice) for choice in sorted(product(sizes, counts), key=time))
+        times = {}
+        for size in sizes:
+            work = sum(slots_in(one) + COST_OF_A_PASS[kind] for one in passes_of(size))
+            for count in counts:
+                times[size, count] = work * (1 + COST_OF_RECOMPUTING * count / self.layers)
+        return any(fits(*choice) for choice in sorted(times, key=lambda choice: times[choice]))
 
     def count_uses(self, passes: list[tuple[list[float], float]], length: int | None) -> None:
         footprint = self.footprint
@@ -119,9 +136,8 @@ class Plan:
             prompt = max(len(question.prompt_ids[:length]) for question in questions)
             of_a_row = footprint.of_answering(prompt, new_tokens)
             room = self.limit / MARGIN - sum(footprint.fixed.values())
-            self.answers_at_once = int(
-                max(1, min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row))
-            )
+            most = min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row)
+            self.answers_at_once = max(1, int(most))
             self.uses["generation"] = max(0, self.answers_at_once * of_a_row - activations)
         if footprint.kind == "cpu":
             if len({totals[-1] for totals, _ in passes}) > 4:
@@ -140,41 +156,9 @@ def cut(example: Example, length: int | None) -> Example:
     return Example(example.ids[:length], [*trained[:-1], True])
 
 
-def plan_memory(
-    model: Decoder,
-    description: Description,
-    training: Examples,
-    held_out: Examples,
-    hyper: Hyperparameters,
-    scoring: Scoring | None,
-    device: Device,
-    world: World,
-) -> Plan:
-    """A plan that has yet to choose."""
-    config = description.config
-    footprint = Footprint(
-        model, device.kind, DTYPES[config.master_dtype], str(config.quant), config.optimizer, world
-    )
-    if config.add_tokens or config.tokenizer:
-        footprint.train_tokens()
-    if description.plugins.objective:  # It may ask for logits.
-        footprint.whole_logits = True
-    shares = [share for step in heaviest_steps(training, hyper) for share in world.shares(step)]
-    lengths = group_lengths(held_out)
-    if lengths and not config.max_length:  # Then nothing else keeps a held-out row within reach.
-        shares.append([held_out[lengths.index(max(lengths))]])
-    return Plan(
-        footprint, shares, scoring, config.max_memory * GIB if config.max_memory else device.memory
-    )
-
-
-def group_lengths(examples: Examples) -> list[int]:
-    return [sum(len(record.ids) for record in group) for group in examples.groups]
-
-
 def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Group]]:
     """The steps of the first three epochs that may have the largest pass."""
-    lengths = group_lengths(examples)
+    lengths = [sum(len(record.ids) for record in group) for group in examples.groups]
     count = min(hyper.steps, 3 * math.ceil(len(lengths) / hyper.batch_size))
     steps = [step_groups(range(len(lengths)), hyper, step) for step in range(1, count + 1)]
     steps.sort(key=lambda step: sum(lengths[index] for index in step), reverse=True)
@@ -184,8 +168,9 @@ def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Grou
     return [[examples[index] for index in step] for step in chosen]
 
 
-def choose_split(plan: Plan, config: Config, earlier: tuple[int, float] | None) -> None:
+def choose_split(plan: Plan, earlier: tuple[int, float] | None) -> None:
     """A resumed run keeps its `earlier` split while that fits, and so rounds as it did before."""
+    config = plan.description.config
     asked = (config.micro_tokens, config.checkpointing)
     if earlier and asked == ("auto", "auto") and plan.choose(*earlier):
         reason = "as before the resume"
@@ -194,9 +179,8 @@ def choose_split(plan: Plan, config: Config, earlier: tuple[int, float] | None) 
     else:
         reason = "the smallest possible"
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
-    mode = {0: "off", plan.layers: "on"}.get(
-        plan.recomputed, f"{plan.recomputed} of {plan.layers} layers"
-    )
+    modes = {0: "off", plan.layers: "on"}
+    mode = modes.get(plan.recomputed, f"{plan.recomputed} of {plan.layers} layers")
     chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
     if plan.scoring:
         chose("answering", f"{plan.answers_at_once} rows at once", "as many as fit between steps")
@@ -217,33 +201,21 @@ def length_that_fits(plan: Plan, config: Config, lengths: list[int]) -> int | No
     return longest[skipped] if skipped < len(longest) else None
 
 
-def check_fits(plan: Plan, description: Description, device: Device) -> None:
+def check_fits(plan: Plan) -> None:
     if plan.fits:
         return
+    description = plan.description
     config = description.config
-    model = plan.footprint.model
-    may_quantise = not (
-        config.unfreeze or config.compile or description.architecture.get("quantization_config")
-    )
-    would_help = {
-        "--micro-tokens auto": config.micro_tokens != "auto",
-        "--checkpointing auto": config.checkpointing == "off",
-        "--dtype auto": choose_dtype(device, "auto", config.master_dtype, model.FITS_FP16)[
-            0
-        ].itemsize
-        < model.dtype.itemsize,
-        "--quant nf4": may_quantise and config.quant not in ("nf4", "fp4"),
-        "--optimizer adamw8bit": config.optimizer == "adamw"
-        and device.kind != "mps"
-        and not description.plugins.optimizer,
-        "a lower --max-new-tokens": plan.uses.get("generation"),
-        "a lower --max-length": True,
-    }
-    source = "--max-memory" if config.max_memory else "what is free; --max-memory overrides that"
+    is_quantised = description.architecture.get("quantization_config")
+    remedies = "--dtype auto, --micro-tokens auto, --checkpointing auto, "
+    if not (config.unfreeze or config.compile or is_quantised):
+        remedies += "--quant nf4, "
+    if not (plan.footprint.kind == "mps" or description.plugins.optimizer):
+        remedies += "--optimizer adamw8bit, "
     raise InputError(
         f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "
-        f"{plan.limit / GIB:.1f} GiB ({source}). In a new run, try "
-        f"{', '.join(filter(would_help.get, would_help))}, or a smaller model."
+        f"{plan.limit / GIB:.1f} GiB (what is free, or --max-memory). In a new run, try {remedies}"
+        "a lower --max-length or --max-new-tokens, whichever this one lacks, or a smaller model."
     )
 
 

@@ -4,7 +4,6 @@ All before load_base() reads no weights, so that a refusal costs nothing.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -104,9 +103,10 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
                 "plugins lines out of the TOML file."
             )
     config = replace(config, plugins=given or None)
-    config = (
-        resumed_config(config, progress) if progress["settings"] else with_earlier_split(config)
-    )
+    if progress["settings"]:
+        config = resumed_config(config, progress)
+    else:
+        config = with_earlier_split(config)
 
     description, data = read_data(config, plugins, progress)
     counts = data.whole.counts
@@ -174,11 +174,7 @@ def check_objective(config: Config, plugins: Plugins) -> None:
             "empty text."
         )
     else:
-        chose(
-            "objective",
-            f"dpo, beta {config.beta:g}",
-            "its reference is the model as the run starts",
-        )
+        chose("objective", f"dpo, beta {config.beta:g}", "its reference is the model as it starts")
 
 
 def with_metric(config: Config, plugins: Plugins, shapes: list[Shape]) -> Config:
@@ -210,9 +206,7 @@ def choose_rate(config: Config, width: int) -> float:
         reason += "; a tenth of that, as whole weights need less"
     elif config.alpha > RULE_ALPHA:
         lr *= RULE_ALPHA / config.alpha
-        reason += (
-            f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a higher rate"
-        )
+        reason += f"; times {RULE_ALPHA} / {config.alpha:g}, as a higher alpha acts like a rate"
     if config.optimizer.startswith("lion"):
         lr /= 5
         reason += "; a fifth of that, as Lion's steps are larger than Adam's"
@@ -259,31 +253,21 @@ def set_dtypes(
     forced = (earlier, "as before the resume") if earlier and is_native(device, earlier) else None
     set_compute(model, config, device, longest, forced)
     progress["dtype"] = DTYPE_NAMES[model.dtype]
-    chose(
-        "masters",
-        config.master_dtype,
-        "so that small updates count" if config.master_dtype == "fp32" else "as set",
-    )
-    chose(
-        "grad scaler",
-        "on" if model.dtype == torch.float16 else "off",
-        "only fp16 gradients would underflow",
-    )
+    chose("masters", config.master_dtype, "in fp32, the default, small updates count")
+    scaler = "on" if model.dtype == torch.float16 else "off"
+    chose("grad scaler", scaler, "only fp16 gradients would underflow")
 
 
 def check_same_linears(model: Decoder, config: Config) -> None:
     """An --adapter brings its own targets and layers, which the flags may only repeat."""
-    folder = Path(str(config.adapter))
-
     adapted = list(lora_layers(model))
-    own = read_adapter_config(folder).get("target_modules", Config.targets)
+    own = read_adapter_config(Path(str(config.adapter))).get("target_modules", Config.targets)
     same_targets = (
         config.targets in (tuple(own), (own,))
         or target_paths(model, config.targets, config.layers) == adapted
     )
-    if not same_targets or (
-        config.layers and set(config.layers) != set(map(layer_number, adapted))
-    ):
+    same_layers = not config.layers or set(config.layers) == set(map(layer_number, adapted))
+    if not (same_targets and same_layers):
         raise InputError(
             "--targets or --layers differs from the adapter's own, and training starts from it. "
             "Drop those flags."
@@ -311,34 +295,26 @@ def check_combination(model: Decoder, description: Description, device: Device) 
     layers = lora_layers(model).values()
     quantised = config.quant != "none"
     linears = [unwrapped(model.get_submodule(path)).weight for path in linear_paths(model)]
-    is_wrong = {
-        "--targets none leaves nothing to train. Add --unfreeze, as in `all`.": not (
-            trainable(model) or description.new_ids
-        ),
-        "--targets none leaves no place for the custom layer. Drop it.": plugins.layer
-        and not layers,
-        # A linear that an adapter brings stays dense.
-        "A linear is quantised, so it cannot be unfrozen. Use --quant none.": quantised
-        and any(w.requires_grad and w.is_meta for w in linears),
-        "--optimizer is set, but a function makes the optimiser. Drop one.": config.optimizer
-        != "adamw"
-        and plugins.optimizer,
-        "This --optimizer needs a CPU or CUDA. Use adamw.": config.optimizer != "adamw"
-        and device.kind == "mps",
-        "--compile goes with neither --quant nor --shard. Drop one of them.": config.compile
-        and (config.shard or quantised),
-        "--shard spreads a frozen base under LoRA. Drop it, or --targets none.": config.shard
-        and not layers,
-    }
-    for message in filter(is_wrong.get, is_wrong):
-        raise InputError(message)
+    if not (trainable(model) or description.new_ids):
+        raise InputError("--targets none leaves nothing to train. Add --unfreeze, as in `all`.")
+    if not layers and (plugins.layer or config.shard):
+        raise InputError(
+            "--targets none leaves no place for the custom layer or --shard. Drop one."
+        )
+    # A linear that an adapter brings stays dense.
+    if quantised and any(weight.requires_grad and weight.is_meta for weight in linears):
+        raise InputError("A linear is quantised, so it cannot be unfrozen. Use --quant none.")
+    if config.optimizer != "adamw":
+        if plugins.optimizer:
+            raise InputError("--optimizer is set, but a function makes the optimiser. Drop one.")
+        if device.kind == "mps":
+            raise InputError("This --optimizer needs a CPU or CUDA. Use adamw.")
+    if config.compile and (config.shard or quantised):
+        raise InputError("--compile goes with neither --quant nor --shard. Drop one of them.")
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
     if plugins.layer and any(type(layer) is LoRALinear for layer in layers):
         note("The custom layer cannot be built without weights, so it is planned as plain LoRA.")
-
-
-LIKE_A_CONTROL_TOKEN = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<mask>|<2mass>|\[@BOS@\]")
 
 
 def load_base(
@@ -374,21 +350,14 @@ def add_token_rows(
         added = [token["id"] for token in tokenizer.added.values()]
         progress["untrained"] = untrained_tokens(model, [token for token in added if token in said])
     if progress["untrained"]:
-        chose(
-            "token rows",
-            tokenizer.decode(progress["untrained"]),
-            "trained too: the base never learnt them",
-        )
+        spelt = tokenizer.decode(progress["untrained"])
+        chose("token rows", spelt, "trained too: the base never learnt them")
     if new:
         chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
-        if not examples.used_ids().issuperset(new):
-            note("Some of the new tokens are in no training example, so those are not learnt.")
-        spelt = {tokenizer.decode([token]) for token in new} - tokenizer.special.keys()
-        for text in filter(LIKE_A_CONTROL_TOKEN.fullmatch, spelt):
-            note(
-                f"llama.cpp and Ollama take {text} for a control token by its spelling, and leave "
-                "it out of every answer. To serve it there, spell it like <cmd>."
-            )
+        note(
+            "A new token is learnt only from rows that have it. llama.cpp and Ollama leave one "
+            "that is spelt like <|cmd|>, <mask> or <unused1> out of every answer, but not <cmd>."
+        )
     ids = [*new, *progress["untrained"]]
     train_tokens(model, ids, DTYPES[config.master_dtype])
     return ids
@@ -412,14 +381,15 @@ def finish_loading(
     before = memory_in_use(device.kind)
     objective = start_objective(loaded, progress)
     of_objective = max(world.gather(memory_in_use(device.kind) - before))
-    if of_objective > 0.02 * GIB:  # It has loaded something, such as a teacher.
+    has_teacher = of_objective > 0.02 * GIB  # or something else that it has loaded
+    if has_teacher:
         plan.footprint.fixed["objective"] = of_objective
     if progress["untrained"]:
         plan.footprint.train_tokens()
-    if progress["untrained"] or "objective" in plan.footprint.fixed:
+    if has_teacher or progress["untrained"]:
         note("The loaded run needs more memory than could be foreseen, so it is planned again.")
-        choose_split(plan, description.config, progress["split"])
-        check_fits(plan, description, device)
+        choose_split(plan, progress["split"])
+        check_fits(plan)
     model.checkpointing = plan.recomputed / plan.layers
     if description.config.compile:
         compile_layers(model)
@@ -474,11 +444,11 @@ def choose_optimizer(loaded: Loaded, has_token_rows: bool) -> torch.optim.Optimi
     stepped = {param for group in optimizer.param_groups for param in group["params"]}
     if stepped.difference(params.values()):
         raise InputError(
-            f"{plugin_name(make)} optimises tensors that it was not given, and no checkpoint would "
-            "hold those. Make them parameters of a custom layer."
+            "The optimizer function optimises tensors that it was not given, and no checkpoint "
+            "would hold those. Make them parameters of a custom layer."
         )
     if len(stepped) < len(params):
-        note(f"Warning: {plugin_name(make)} leaves out some tensors. They stay as they are.")
+        note("Warning: the optimizer function leaves out some tensors. They stay as they are.")
     return optimizer
 
 

@@ -76,8 +76,7 @@ def as_the_weakest(own: Device, everyones: list[Device]) -> Device:
     weakest = {}
     for ability in ("capability", "native_bf16", "has_flash", "memory"):
         weakest[ability] = min(getattr(device, ability) for device in everyones)
-    if len({(one.capability, one.native_bf16, one.has_flash) for one in everyones}) > 1:
-        note("The processes' devices differ, so all choose as the weakest would.")
+    chose("processes", len(everyones), "all choose as the weakest of their devices would")
     return replace(own, **weakest)
 
 

@@ -131,7 +131,6 @@ def model_card(loaded: Loaded, progress: Json) -> str:
 
 
 def as_text(value: object) -> str:
-
     if isinstance(value, list | tuple):
         value = ", ".join(map(str, value))
     return MARKUP.sub(lambda found: f"&#{ord(found[0])};", str(value))

@@ -35,12 +35,12 @@ def test_split_seed_keeps_the_rows_and_other_rows_are_not_ranked(cli, train):
     assert tiny.losses(first) != tiny.losses(fixed)
     assert "Warning" not in cli("compare", first, fixed).err
     result = cli("compare", first, fixed, other)
-    assert "their scores cannot be compared" in result.err
+    assert "their losses cannot be compared" in result.err
 
 
-def test_other_tokens_are_still_the_same_rows(cli, train, model):
+def test_other_tokens_of_the_same_rows_are_ranked_only_by_a_metric(cli, train, model):
     result = cli("compare", train(**HELD), train(model=model("opt", "bytes"), **HELD))
-    assert "held out the same rows, but" in result.err and "losses cannot be compared" in result.err
+    assert "A --metric can" in result.err and "losses cannot be compared" in result.err
 
 
 def test_runs_that_are_old_unfinished_or_unscored(cli, train, at_step, tmp_path):

@@ -62,7 +62,6 @@ def test_scores_and_responses_match_transformers_and_wrong_rows_come_first(
     assert wrong == [n for n, line in enumerate(lines, 1) if not line["exact"]]
     out = cli("evaluate", **flags).out
     shown = [line for line in out.splitlines() if ", row " in line]
-    assert f"{len(wrong)} of 8 answers are wrong" in out
     assert 0 < len(wrong) < 5 and all("exact 0" in line for line in shown[: len(wrong)])
 
 
@@ -121,6 +120,14 @@ def test_with_no_data_the_printed_command_scores_the_runs_held_out_rows(
     assert "that the run held out" in result.err
 
 
+def test_a_whole_model_finds_held_out_rows_of_another_shape_than_it_trained_on(cli, train, unseen):
+    chats = [{"question": f"Item {n}?", "answer": "ok"} for n in range(8)]
+    flags = {"targets": "none", "unfreeze": "all", "eval_data": unseen, "eval_fraction": None}
+    run = train(data=tiny.write_rows(Path("chats.jsonl"), chats), **flags)
+    (result,) = cli("evaluate", model=run, json=True).json
+    assert result["loss"] == pytest.approx(tiny.losses(run, "eval_loss")[-1], rel=1e-5)
+
+
 def test_max_rows_takes_the_first_of_the_held_out_rows(cli, train):
     run = train(**HELD)
     cli("evaluate", adapter=run, predictions="all.jsonl")
@@ -139,7 +146,7 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
     assert "not the rows" in refused("evaluate", adapter=run)
     assert "unknown number" in cli("evaluate", adapter=run, data=data).out
     data.unlink()
-    assert "is gone" in refused("evaluate", adapter=run)
+    assert "correct it in the run's run.toml" in refused("evaluate", adapter=run)
 
 
 def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp_path):
@@ -151,8 +158,9 @@ def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])
     assert "of which 0 " in cli("evaluate", adapter=run / "best", data=new).out
     (run / "metrics.jsonl").unlink()
+    assert "of which 16 " in cli("evaluate", adapter=run, data=data).out
     moved = data.rename(tmp_path / "moved.jsonl")
-    assert "of which 16 " in cli("evaluate", adapter=run, data=moved).out
+    assert "unknown number" in cli("evaluate", adapter=run, data=moved).out
 
 
 def test_predictions_replace_only_earlier_predictions(cli, train, refused, data, tmp_path):

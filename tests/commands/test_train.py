@@ -239,6 +239,6 @@ def test_compiling_keeps_the_losses_and_keys_and_new_shapes_cost_nothing(train, 
 
 def test_a_run_that_ends_worse_than_it_began_says_so(train):
     start = train(steps=9, eval_fraction=0.25)
-    assert "ended above" not in train.last.err
+    assert "best before training" not in train.last.err
     train(adapter=start, steps=9, lr=3, eval_fraction=0.25, warmup=0)
-    assert "the loss ended above where it began. Try a lower --lr" in train.last.err
+    assert "the model was best before training. Try a lower --lr" in train.last.err

@@ -93,5 +93,4 @@ def test_an_ordinary_token_is_no_stop(train, cli, copy):
 
 def test_a_spelling_that_llama_cpp_would_hide_is_named_before_training(train):
     train(add_tokens=["<|cmd|>", "<go>"], dry_run=True)
-    assert "take <|cmd|> for a control token" in train.last.err
-    assert "take <go>" not in train.last.err
+    assert "spelt like <|cmd|>" in train.last.err

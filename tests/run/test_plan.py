@@ -10,6 +10,7 @@ from tiny import LLAMA_7B as LLAMA
 
 import minilora
 from examples import dora, lora_plus
+from minilora.options.config import Config
 from minilora.run.memory import Footprint
 from minilora.training.distributed import World
 
@@ -190,7 +191,7 @@ def test_what_the_layers_keep_is_what_a_real_pass_keeps(model, variant, shared, 
     minilora.add_lora(adapted, dropout=0.1)
     rows = [[0] * shared + [row] * 10 * row for row in range(1, 7)]
     examples = [minilora.Example(ids, [False] + [True] * (len(ids) - 1)) for ids in rows]
-    footprint = Footprint(adapted, "cpu", torch.float32, "none", "adamw", World())
+    footprint = Footprint(adapted, "cpu", Config(), World())
     planned = sum(footprint.kept_in_a_pass(examples)[0])
     assert planned == pytest.approx(saved_for_backward(adapted, examples), rel=0.12)
 
