@@ -242,9 +242,14 @@ def reference_losses(
         if not config.adapter:
             wanted += ["model", "revision", "tokenizer", "add_tokens", "quant"]
         start = replace(start, **stored_settings(run, wanted))
-    reason = "as the run's run.toml says that it started" if run else "no run shows another start"
+    reason = "the model as the run started" if run else "no run shows another start"
     chose("reference", start.adapter or start.model, reason)
-    model = load_model(describe(start, scored.plugins), max(examples.lengths())).model
+    try:
+        model = load_model(describe(start, scored.plugins), max(examples.lengths())).model
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThat is DPO's reference. If it has moved, correct it in the run's run.toml."
+        ) from None
     if run and start.adapter:  # That adapter may have been trained further since.
         fingerprints = adapter_fingerprints(Path(start.adapter), model.EMBEDDING)
         check_adapter(run, fingerprints, bool(run["start_weights"]))

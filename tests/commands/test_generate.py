@@ -36,7 +36,7 @@ def test_cached_logits_match_transformers_past_the_window(model, variant):
     torch.testing.assert_close(ours.lm_head(torch.cat(hidden)), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "falcon-rw"])
+@pytest.mark.parametrize("variant", tiny.first_quick([*tiny.FAMILIES, "falcon-rw"]))
 def test_each_row_of_a_batch_gets_what_it_gets_alone_and_any_stop_id_ends_it(
     copy, cli, tmp_path, variant
 ):

@@ -173,7 +173,9 @@ def test_best_patience_and_the_model_card(train, cli, tmp_path):
     assert "| rank | 4 |\n| alpha | 12 |" in (train() / "README.md").read_text()  # nothing held out
 
 
-@pytest.mark.parametrize("name", ["adamw8bit", "paged-adamw8bit", "lion", "lion8bit"])
+@pytest.mark.parametrize(
+    "name", tiny.first_quick(["adamw8bit", "paged-adamw8bit", "lion", "lion8bit"])
+)
 def test_other_optimisers_lower_the_loss_and_have_their_own_state(train, name):
     run = train(optimizer=name, rank=96, alpha=48, steps=10, lr=0.003)  # big enough for 8 bits
     assert tiny.losses(run)[-1] < 0.9 * tiny.losses(run)[0]

@@ -69,7 +69,9 @@ def test_what_the_earlier_run_learnt_is_scored_again(train, cli):
     assert train.last.json[0]["earlier_loss"] == pytest.approx(now["loss"], rel=1e-4)
     Path("a.jsonl").unlink()
     train(**flags | {"steps": 1})
-    assert "Earlier" not in train.last.out and "can still be found" in train.last.err
+    assert (
+        "Earlier" not in train.last.out and "no held-out rows that can be found" in train.last.err
+    )
 
 
 def test_predictions_are_never_data_and_an_edited_file_is_the_users(train, cli, refused, preview):

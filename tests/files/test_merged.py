@@ -9,7 +9,8 @@ import minilora
 from minilora.files import merged as writer
 
 
-@pytest.mark.parametrize(("variant", "quant"), tiny.diagonal_quick(tiny.FAMILIES, ["nf4", "int8"]))
+@pytest.mark.parametrize("variant", tiny.first_quick(list(tiny.FAMILIES)))
+@pytest.mark.parametrize("quant", ["nf4", "int8"])
 def test_qlora_merges_into_the_weights_it_saw_or_the_originals_on_request(
     model, train, cli, variant, quant
 ):

@@ -12,25 +12,27 @@ from minilora.errors import RunFailed
 
 WEIGHTS = "adapter_model.safetensors"
 TIED = "llama-tied-bias"
-SETTINGS = [(variant, {}) for variant in tiny.VARIANTS] + [
+SLOW = pytest.mark.slow
+SETTINGS = [pytest.param(variant, {}, marks=SLOW) for variant in tiny.VARIANTS] + [
+    ("falcon", {}),
     ("llama", {"target_modules": None}),
     ("llama", {"use_dora": True}),
     ("opt", {"use_dora": True, "use_rslora": True, "target_modules": ["v_proj", "fc1"]}),
-    ("llama", {"use_rslora": True, "r": 16, "lora_alpha": 16}),
+    pytest.param("llama", {"use_rslora": True, "r": 16, "lora_alpha": 16}, marks=SLOW),
     ("llama", {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 7}, "alpha_pattern": {"up_proj": 5}}),
     ("llama", {"target_modules": r".*\.1\..*(q|down)_proj"}),
     ("llama", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}),
-    ("llama", {"target_modules": ["v_proj"], "layers_to_transform": 0}),
+    pytest.param("llama", {"target_modules": ["v_proj"], "layers_to_transform": 0}, marks=SLOW),
     ("llama", {"target_modules": ["v_proj"], "exclude_modules": ["0.self_attn.v_proj"]}),
-    ("llama", {"target_modules": ["q_proj", "lm_head"]}),
+    pytest.param("llama", {"target_modules": ["q_proj", "lm_head"]}, marks=SLOW),
     (TIED, {"target_modules": ["q_proj", "lm_head"]}),
     ("llama", {"modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]}),
     ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}),
     (TIED, {"modules_to_save": ["lm_head"]}),
-    (TIED, {"modules_to_save": ["embed_tokens"]}),
-    (TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    pytest.param(TIED, {"modules_to_save": ["embed_tokens"]}, marks=SLOW),
+    pytest.param(TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}, marks=SLOW),
     (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-    ("llama", {"trainable_token_indices": [9, 3]}),
+    pytest.param("llama", {"trainable_token_indices": [9, 3]}, marks=SLOW),
     (TIED, {"trainable_token_indices": [9, 3]}),
     ("llama", {"trainable_token_indices": {"embed_tokens": [9, 3], "lm_head": [4]}}),
 ]
@@ -105,7 +107,7 @@ def test_tensors_that_do_not_fit_are_refused(model, refused, tmp_path, edit, nam
 
 
 @pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
-@pytest.mark.parametrize("variant", ["llama", TIED])
+@pytest.mark.parametrize("variant", tiny.first_quick(["llama", TIED]))
 def test_a_resized_adapter_needs_its_tokenizer(model, refused, train, tmp_path, variant):
     reference = tiny.peft_adapter(folder := tmp_path / "a", model(variant), vocab=296)
     assert "296 rows, and the model's 288" in refused("generate", adapter=folder, prompt="a")
@@ -135,7 +137,7 @@ def test_training_from_an_adapter_starts_at_step_0_with_its_shape(train):
     assert (first / WEIGHTS).stat().st_mode == (first / "run.toml").stat().st_mode
 
 
-@pytest.mark.parametrize("variant", ["llama", "opt-post-norm", "falcon"])
+@pytest.mark.parametrize("variant", tiny.first_quick(["llama", "opt-post-norm", "falcon"]))
 def test_chosen_layers_alone_are_adapted_and_peft_loads_them(train, tmp_path, variant):
     base = tiny.write_model(tmp_path / "deep", variant, num_hidden_layers=12)
     run = train(model=base, layers=["1", "9-10"], steps=2)

@@ -47,7 +47,9 @@ def their_prompt(folder, turns=TURNS):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"add_tokens": "<x>", "json": True}, {"unfreeze": ["input_layernorm", "lm_head"]}],
+    tiny.first_quick(
+        [{"add_tokens": "<x>", "json": True}, {"unfreeze": ["input_layernorm", "lm_head"]}]
+    ),
     ids=str,
 )
 def test_a_run_says_once_to_merge_and_its_command_works(train, cli, flags):

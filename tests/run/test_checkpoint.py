@@ -26,11 +26,13 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("number", "case"),
-    list(
-        zip(
-            [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *[signal.SIGINT] * 2], CASES, strict=True
-        )
-    ),
+    [
+        (signal.SIGINT, "fp32"),
+        (signal.SIGTERM, "fp16"),
+        pytest.param(signal.SIGHUP, "w8a8", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "8bit", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "tokens", marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_finishes_the_step_and_the_printed_command_resumes_exactly(
     train, cli, at_step, hangups, case, number

@@ -215,6 +215,7 @@ sys.exit(minilora.main())
 """
 
 
+@pytest.mark.slow
 def test_unlike_devices_all_compute_as_the_weakest(train, launch, unseen, tmp_path):
     (tmp_path / "unlike.py").write_text(UNLIKE)
     one = train(eval_data=unseen, eval_fraction=None, **USUAL)

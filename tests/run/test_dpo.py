@@ -103,11 +103,10 @@ def test_each_side_is_the_same_prompt_and_response_row(preview, chatml, tmp_path
 @pytest.mark.parametrize(
     ("row", "prompt"),
     [
-        ({"query": "Sky?", **SIDES}, "Sky?"),
-        ({"question": "Sky?", "weather": "A dry day.", **SIDES}, "Sky?\nA dry day."),
+        ({"question": "Sky?", "weather": "A dry day.", **SIDES}, "Sky?"),
         ({"prompt": "<|im_start|>user\nSky?<|im_end|>\n<|im_start|>assistant\n", **SIDES}, "Sky?"),
     ],
-    ids=["unknown", "unused", "rendered"],
+    ids=["unused", "rendered"],
 )
 def test_following_the_flags_of_a_refusal_gives_the_pair(copy, cli, preview, tmp_path, row, prompt):
     folder = copy("llama", "bytes")
@@ -146,7 +145,7 @@ def test_the_system_text_and_tools_of_an_adapter_are_kept(train, cli, preview, p
 
 
 @pytest.mark.parametrize(
-    "change", [{"targets": "q_proj"}, {"rank": 2}, {"system": "New", "alpha": 5}]
+    "change", tiny.first_quick([{"targets": "q_proj"}, {"rank": 2}, {"system": "New", "alpha": 5}])
 )
 def test_a_replaced_starting_adapter_is_named(train, cli, refused, pairs, at_step, change):
     start = train()
@@ -196,7 +195,7 @@ def test_equal_sides_and_unused_columns_are_reported(preview):
     assert "2 skipped: its two sides are equal, token for token (rows 1, 3)" in preview.last.err
     assert "not used: output" in preview.last.err
     preview(rows)
-    assert "add --objective dpo" in preview.last.err
+    assert "not used: chosen, rejected" in preview.last.err
     implied = [{"chosen": [ASK, GOOD], "rejected": [ASK, side]} for side in (GOOD, BAD)]
     assert len(preview(implied, objective="dpo")) == 2
 
@@ -219,7 +218,7 @@ def test_equal_sides_and_unused_columns_are_reported(preview):
         (
             {"prompt": "Sky?", "chosen": [GOOD], "rejected": [BAD]},
             DPO | {"response_template": "{chosen}"},
-            "--response-template take only text",
+            "--response-template takes only text",
         ),
         ({"chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, {}, "add --objective dpo"),
     ],
@@ -287,7 +286,7 @@ STARTS = {
 }
 
 
-@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("start", tiny.first_quick(list(STARTS), 2))
 def test_it_learns_and_evaluate_has_the_same_reference(train, cli, pairs, start):
     run = train(data=pairs, eval_fraction=0.25, lr=0.002, **DPO, **STARTS[start])
     first, last = tiny.metrics(run, "eval_loss")

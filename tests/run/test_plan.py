@@ -120,7 +120,7 @@ def suggested(result):
     return {name.replace("-", "_"): value for name, value in re.findall(r"--(\S+) (\w+),", words)}
 
 
-@pytest.mark.parametrize("device", ["v100-16gb", "gtx1080"])
+@pytest.mark.parametrize("device", tiny.first_quick(["v100-16gb", "gtx1080"]))
 def test_what_does_not_fit_is_refused_with_settings_that_do(plan, device):
     result = plan(device=device, dtype="fp32", checkpointing="off", status=2)
     assert not result.json[0]["fits"]
@@ -136,7 +136,7 @@ HARD_CASES = [
 ]
 
 
-@pytest.mark.parametrize("flags", HARD_CASES, ids=lambda flags: min(flags))
+@pytest.mark.parametrize("flags", tiny.first_quick(HARD_CASES, 2), ids=lambda flags: min(flags))
 def test_a_remedy_never_suggests_what_would_be_refused(plan, flags):
     flags = {"device": "v100-16gb", "dtype": "fp32", "batch_size": 1, "steps": 1} | flags
     changes = suggested(plan(status=2, **flags))
@@ -164,7 +164,13 @@ def saved_for_backward(model, examples):
 
 
 @pytest.mark.parametrize(
-    ("layer", "layers"), [(None, None), (dora.DoRALinear, None), (None, [9, 10, 11]), (None, [0])]
+    ("layer", "layers"),
+    [
+        (dora.DoRALinear, None),
+        (None, [9, 10, 11]),
+        pytest.param(None, None, marks=pytest.mark.slow),
+        pytest.param(None, [0], marks=pytest.mark.slow),
+    ],
 )
 def test_the_plan_follows_a_custom_layer_and_chosen_layers(cli, preview, tmp_path, layer, layers):
     sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 12}
@@ -181,7 +187,7 @@ def test_the_plan_follows_a_custom_layer_and_chosen_layers(cli, preview, tmp_pat
     assert planned["activations_gib"] == pytest.approx(kept * in_flight, rel=0.12)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", tiny.first_quick(["fp32", "bf16"]))
 @pytest.mark.parametrize(
     ("variant", "shared", "kernel"),
     [*((name, 0, "auto") for name in tiny.FAMILIES), ("llama", 150, "auto"), ("llama", 0, "math")],

@@ -90,20 +90,20 @@ def without_buffer_changes(layer):
 
 CASES = {
     "unstated DoRA": {"layer": UnstatedDoRA},
-    "DoRA": {"layer": dora.DoRALinear},
     "PiSSA": {"layer": pissa.PiSSALinear},
+    "family": {"family": Doubled},
+    "DoRA": {"layer": dora.DoRALinear},
     "gated": {"layer": without_buffer_changes(Gated)},
     "pruned": {"layer": Pruned},
     "random start": {"layer": RandomStart},
     "optimizer": {"optimizer": lora_plus.lora_plus},
     "objective": {"objective": dpo.DPO()},
-    "family": {"family": Doubled},
 }
 LOAD_ALONE = ("DoRA", "PiSSA", "optimizer", "objective")
 
 
 @pytest.mark.parametrize("quant", tiny.first_quick(["nf4", "none", "int8"]))
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", tiny.first_quick(list(CASES), 3))
 def test_everything_else_still_works(
     train, cli, model, data, unseen, at_step, tmp_path, case, quant
 ):
@@ -207,7 +207,9 @@ def test_a_layer_whose_dense_is_not_its_forward_is_not_merged(train, cli, tmp_pa
     assert "Bent.dense() does not give" in said and not (tmp_path / "m").exists()
 
 
-@pytest.mark.parametrize("layer", [UnstatedDoRA, dora.DoRALinear, pissa.PiSSALinear, RandomStart])
+@pytest.mark.parametrize(
+    "layer", tiny.first_quick([UnstatedDoRA, dora.DoRALinear, pissa.PiSSALinear, RandomStart], 2)
+)
 def test_training_goes_on_from_a_custom_adapter(train, unseen, layer):
     flags = {
         "eval_data": unseen,
@@ -328,7 +330,7 @@ def test_a_group_is_kept_or_skipped_whole_and_every_row_is_counted(cli, model, t
     flags = {"data": data, "max_rows": 5, "json": True, "eval_fraction": 0.34}
     result = cli("preview", model=model(), plugins={"objective": Picky()}, **flags)
     assert "5 read: 6 examples" in result.err and "2 skipped" in result.err
-    assert "skipped by the objective (row 1)" in result.err and "no answer (row 3)" in result.err
+    assert "gives no rows for it (row 1)" in result.err and "no answer (row 3)" in result.err
     assert "held out      2 examples" in result.err
     decode = minilora.load(model(), device="cpu").tokenizer.decode
     assert ["no " in decode(line["ids"]) for line in result.json] == [False, True] * 3

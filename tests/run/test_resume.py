@@ -40,7 +40,7 @@ def test_a_folder_of_the_users_own_is_refused_and_stays_whole(refused, train, mo
         assert tiny.contents(folder) == before
 
 
-@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("listed", tiny.first_quick([True, False]))
 def test_before_the_first_checkpoint_best_stays_until_it_is_matched(train, stopped, listed):
     whole, run = train(**USUAL), stopped(7, tiny.crash)
     assert tiny.losses(run, "eval_loss") == sorted(tiny.losses(run, "eval_loss"), reverse=True)
@@ -87,7 +87,7 @@ def test_changed_weights_are_refused_unless_the_user_names_them(train, stopped, 
     assert "trained on other weights" in train.last.err
 
 
-@pytest.mark.parametrize("variant", ["opt", "falcon"])
+@pytest.mark.parametrize("variant", tiny.first_quick(["opt", "falcon"]))
 def test_the_same_weights_never_warn_however_they_are_used(train, cli, model, data, variant):
     rows = train(model=model(variant), quant="nf4", add_tokens="<new>")
     head = train(model=model(variant), unfreeze="lm_head")
@@ -103,7 +103,7 @@ def test_a_changed_config_is_refused(stopped, refused, copy):
     assert "changed, in rms_norm_eps" in refused("train", output=run, resume=True)
 
 
-@pytest.mark.parametrize("lr", [0.01, 0])  # at 0, best/ is never saved again
+@pytest.mark.parametrize("lr", tiny.first_quick([0.01, 0]))  # at 0, best/ is never saved again
 def test_the_base_may_move_and_be_filed_anew(
     train, stopped, cli, refused, copy, data, tmp_path, lr
 ):
@@ -123,7 +123,7 @@ def test_the_base_may_move_and_be_filed_anew(
     cli("train", output=run, resume=True)  # run.toml now has the new place
 
 
-@pytest.mark.parametrize("words", [[], ["run2/run.toml"]], ids=str)
+@pytest.mark.parametrize("words", tiny.first_quick([[], ["run2/run.toml"]]), ids=str)
 def test_the_starting_adapter_may_move(train, stopped, cli, refused, tmp_path, words):
     start = train(add_tokens="<new>", system="Hi.")
     whole, run = train(adapter=start, **USUAL), stopped(adapter=start)
@@ -148,7 +148,7 @@ def test_the_starting_adapter_may_train_on_but_not_change_its_scale(train, stopp
     assert_same_run(whole, run)
 
 
-@pytest.mark.parametrize("output", ["runs/train-1", "."])
+@pytest.mark.parametrize("output", tiny.first_quick(["runs/train-1", "."]))
 def test_a_run_inside_its_data_folder_resumes(train, stopped, cli, tmp_path, monkeypatch, output):
     whole = train(**USUAL)
     (project := tmp_path / "project").mkdir()

@@ -68,7 +68,7 @@ def test_among_equal_scores_the_lower_loss_is_best(train):
     assert (run / "best" / WEIGHTS).read_bytes() == (run / WEIGHTS).read_bytes()
 
 
-@pytest.mark.parametrize("ending", [tiny.stop, tiny.crash])
+@pytest.mark.parametrize("ending", tiny.first_quick([tiny.stop, tiny.crash]))
 def test_a_scored_run_resumes_exactly_and_needs_its_function(train, cli, at_step, ending):
     plugins = {"metric": letters}
     flags = HELD | {"steps": 8, "save_every": 3, "dropout": 0.2, "metric": "exact"}
@@ -165,7 +165,7 @@ def test_the_kv_cache_is_in_the_plan(cli, data, tmp_path):
     tight = cli("train", max_memory=24, **flags)
     assert "3 rows at once" in tight.err and tight.json[0]["fits"]
     said = cli("train", max_memory=5, quant="nf4", status=2, **flags).err
-    assert "lower --max-new-tokens" in said
+    assert "or --max-new-tokens" in said
 
 
 def test_the_sample_is_scored_unless_its_run_began_without(cli, model, tmp_path):

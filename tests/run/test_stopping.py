@@ -39,7 +39,7 @@ def twice(number):
     return lambda: (signal.raise_signal(number), signal.raise_signal(number))
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", tiny.first_quick(SIGNALS))
 @pytest.mark.parametrize(
     ("module", "name", "which"),
     [(torch, "save", 1), (adapter, "save_file", 3)],
@@ -51,7 +51,7 @@ def test_signals_during_the_final_save(train, monkeypatch, number, module, name,
     assert_same_run(whole, train(**USUAL))
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", tiny.first_quick(SIGNALS))
 def test_a_signal_during_the_last_evaluation(train, monkeypatch, number):
     whole = train(**USUAL)
     on_call(monkeypatch, train_command, "evaluate_means", 2, lambda: signal.raise_signal(number))
@@ -165,6 +165,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_a_run_whose_terminal_goes_away_saves(train, tmp_path):
     terminal, inside = os.openpty()
     arguments = ["train", train() / "run.toml", "--output", "run", "--steps", "100000"]
