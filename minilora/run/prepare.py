@@ -354,9 +354,11 @@ def add_token_rows(
         chose("token rows", spelt, "trained too: the base never learnt them")
     if new:
         chose("token rows", f"{len(new)} new", "they start at the mean of the others, and train")
+        if not examples.used_ids().issuperset(new):
+            note("Some of the new tokens are in no training example, so those are not learnt.")
         note(
-            "A new token is learnt only from rows that have it. llama.cpp and Ollama leave one "
-            "that is spelt like <|cmd|>, <mask> or <unused1> out of every answer, but not <cmd>."
+            "llama.cpp and Ollama leave a token that is spelt like <|cmd|>, <mask> or <unused1> "
+            "out of every answer. To serve one there, spell it like <cmd>."
         )
     ids = [*new, *progress["untrained"]]
     train_tokens(model, ids, DTYPES[config.master_dtype])
