@@ -97,10 +97,10 @@ def print_summary(
     if step < steps:
         note(f"Stopped at step {step}, as best/ had not improved for --patience steps.")
     best = progress["best"]
-    if best and best["step"] == 0:
-        note("Warning: the model was best before training. Try a lower --lr, or fewer --epochs.")
     last = best_evaluation(history[-1:], first_metric(plan.scoring))
     best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder
+    if best_folder != folder and best["step"] == 0:
+        note("Warning: the model was best before training. Try a lower --lr, or fewer --epochs.")
     if needs_merging(model):
         merged = f"{folder.resolve()}-merged"
         command = command_line("merge", "--adapter", best_folder, "--output", merged)
