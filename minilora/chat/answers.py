@@ -17,7 +17,6 @@ from minilora.chat.messages import Block, Style
 from minilora.system.disk import Json
 
 Pieces = list[str]  # untrained text, an answer, untrained text, an answer, ... untrained text
-Render = Callable[[list[Json], bool], str]  # messages, and whether to invite an answer -> text
 
 FEW_ANSWERS = 8  # With no more than these, rendering the chat again for each is cheap.
 MARK = "\ufdd2"  # stands in a turn's content, to see what the template puts around it
@@ -104,7 +103,7 @@ def mark_answers(
     return Marked(texts, prompts, is_cut)
 
 
-def split_turn(style: Style, render: Render, messages: list[Json], text: str) -> tuple[str, str]:
+def split_turn(style: Style, render: Callable, messages: list[Json], text: str) -> tuple[str, str]:
     """The prompt for the last of `messages`, and its answer. `text` is all of them, rendered."""
     *earlier, last = messages
     if earlier:

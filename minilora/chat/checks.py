@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from minilora.chat.conversation import Remarks, Turn
+from minilora.chat.conversation import Remarks, Turn, as_text, map_leaves, to_json
 from minilora.chat.messages import Style
-from minilora.chat.values import as_text, map_leaves, to_json
 from minilora.errors import InputError
 from minilora.system.disk import Json
 

@@ -171,8 +171,7 @@ class Encoder:
         """
         if not written and len(records) == 1:
             written = [answer[:2000]]
-        texts = dict.fromkeys(readable(text).strip() for text in written)
-        hashes = [stable_hash(text.encode()) for text in texts]
+        hashes = [stable_hash(readable(text).strip().encode()) for text in written]
         if self.old_split:
             hashes = rendered if self.old_split == 2 else []
         for record in records:

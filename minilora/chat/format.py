@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from minilora.chat.checks import check_places, check_prompt
-from minilora.chat.conversation import Conversation, Remarks, Shared, Turn
+from minilora.chat.conversation import Conversation, Remarks, Shared, Turn, map_leaves
 from minilora.chat.jinja import ChatTemplate
 from minilora.chat.messages import ANSWER, INLINE, QUESTION, THINK, THOUGHT, TOOLS, find_style
 from minilora.chat.tokenizer import BREAK, Tokenizer, broken
-from minilora.chat.values import map_leaves
 from minilora.errors import InputError
 from minilora.system.disk import Json
 
@@ -139,19 +138,18 @@ class Format:
         """A bare prompt as a turn. Under --prompt-template it takes the first field's place."""
         return Turn("user", self.escape(text).join(self.around_prompt or ("", "")))
 
-    def bare_prompt_ids(self, text: str) -> list[int]:
+    def bare_prompt(self, text: str) -> Conversation | str:
         if self.answer_after and self.is_plain_text:
-            return self.prompt_ids(text)
-        return self.prompt_ids(Conversation([self.user_turn(text)]))
+            return text
+        return Conversation([self.user_turn(text)])
 
     def prompt_ids(self, chat: Conversation | str) -> list[int]:
         """What generation feeds in. A string is plain text to go on from."""
         if isinstance(chat, str):
             return self.tokenizer.encode(self.with_bos(chat))
         chat = self.prepare(chat, [])
-        prompt = self.render(
-            self.style.messages(chat.turns), True, chat.tools, self.shared.thinking
-        )
+        messages = self.style.messages(chat.turns)
+        prompt = self.render(messages, True, chat.tools, self.shared.thinking)
         check_prompt(chat.turns, prompt)
         return self.tokenizer.encode(prompt)
 

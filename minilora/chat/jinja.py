@@ -20,7 +20,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from minilora.chat.values import to_json
+from minilora.chat.conversation import to_json
 from minilora.errors import InputError
 
 MAX_SOURCE = 2**20  # characters

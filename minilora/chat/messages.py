@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 from typing import NamedTuple
 
-from minilora.chat.conversation import ToolCall, Turn
+from minilora.chat.conversation import ToolCall, Turn, to_json
 from minilora.chat.jinja import ChatTemplate, TemplateRefuses
-from minilora.chat.values import to_json
 from minilora.errors import InputError
 from minilora.system.disk import Json
 

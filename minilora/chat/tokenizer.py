@@ -105,18 +105,14 @@ class Tokenizer:
         parts = self.boundary.split(prompt)  # text, a token, text, a token, ... text
         prompt_ids = []
         for stretch in [parts[0], *map(add, parts[1::2], parts[2::2])]:
-            seam = self.encode_cached(stretch)
-            prompt_ids += seam
-        joined = self.encode_cached(stretch + answer)
-        if joined[: len(seam)] == seam:
-            return prompt_ids, joined[len(seam) :]
-        # They fused into one token at the seam, which generation could never produce.
-        return prompt_ids, self.continuation(answer)
+            prompt_ids += self.encode_cached(stretch)
+        return prompt_ids, self.continuation(answer, stretch) if answer else []
 
-    def continuation(self, text: str) -> list[int]:
+    def continuation(self, text: str, after: str = "\n") -> list[int]:
         """`text` as it goes on from other text: SentencePiece would start it with a space."""
-        for anchor in "\n.0":  # any that does not fuse with it
-            before = self.encode(anchor)
+        # If the two fuse into one token, which generation could never produce, we try another.
+        for anchor in (after, "\n", ".", "0"):
+            before = self.encode_cached(anchor)
             joined = self.encode(anchor + text)
             if joined[: len(before)] == before:
                 return joined[len(before) :]

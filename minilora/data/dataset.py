@@ -10,11 +10,10 @@ from itertools import chain, islice
 from tqdm import tqdm
 
 from minilora.chat.built_in import LITERAL
-from minilora.chat.conversation import Conversation, Escape, Remarks, Shared
+from minilora.chat.conversation import Conversation, Escape, Remarks, Shared, map_leaves
 from minilora.chat.encode import Encoder, Record, Skip, stable_hash
 from minilora.chat.format import Format
 from minilora.chat.tokenizer import BREAK, Tokenizer, readable
-from minilora.chat.values import map_leaves
 from minilora.core.batch import Example
 from minilora.data.dialects import USE_TEMPLATES, Shape, detect, sides_of
 from minilora.data.examples import Examples, RowCounts

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from minilora.chat.values import as_text
+from minilora.chat.conversation import as_text
 from minilora.core.batch import Example
 from minilora.data import dialects
 from minilora.data.dialects import (

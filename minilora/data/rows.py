@@ -4,12 +4,13 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from textwrap import shorten
 from typing import Any
 
-from minilora.chat.values import Number, as_text
+from minilora.chat.conversation import Number, as_text
 from minilora.errors import InputError
 from minilora.system.disk import TOO_DEEP, check_json
 
@@ -17,18 +18,14 @@ MAX_ROW = 2**24  # characters; a plain text file may be longer
 MAX_LITERAL = 2**20  # Python's own parser takes hundreds of bytes for each item of a list.
 DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 
-# How many of these columns would a row be read from? It is 0 if they are no known shape.
-Fits = Callable[[Iterable[str]], int]
-Found = Iterator[tuple[int | None, Any]]  # each row's value, after the line that it starts on
 
-
+@dataclass(eq=False, repr=False)
 class Row(dict[str, Any]):
     """Its cells, by the plain names of their columns. It knows where it stands in its file."""
 
-    def __init__(self, file: str, number: int, line: int | None = None) -> None:
-        self.file = file
-        self.number = number  # from 1
-        self.line = line
+    file: str
+    number: int  # from 1
+    line: int | None = None
 
     @property
     def place(self) -> str:

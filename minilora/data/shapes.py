@@ -4,9 +4,8 @@ import re
 import shlex
 from typing import Any
 
-from minilora.chat.conversation import Conversation, Escape, Remarks, Turn
+from minilora.chat.conversation import Conversation, Escape, Remarks, Turn, as_text, map_leaves
 from minilora.chat.encode import Skip
-from minilora.chat.values import as_text, map_leaves
 from minilora.data import dialects
 from minilora.data.dialects import Shape, are_turns, first_of
 from minilora.data.files import Split, is_named_for, kind_of
@@ -42,7 +41,7 @@ def check_marks(row: Row, shape: Shape, split: Split) -> None:
             raise Skip(f"of another split than the {split.name} one, by the column {name!r}")
     if shape.text and set(shape.columns).isdisjoint(dialects.ANSWERS):
         marks.pop("label", None)  # Beside a text with no answer, it is that text's class.
-    if is_excluded(marks, " If the column means something else, add:\n  --ignore-columns {}"):
+    if is_excluded(marks):
         raise Skip("marked as not to be trained")
 
 
@@ -82,9 +81,8 @@ def read_row(row: Row, shape: Shape, escape: Escape, remarks: Remarks) -> Conver
     chat = Conversation(turns)
     for name, cell in others.items():
         if name in dialects.TOOLS:
-            chat.tools = (chat.tools or []) + map_leaves(
-                read_tools(cell, name), str, escape
-            ) or None
+            tools = map_leaves(read_tools(cell, name), str, escape)
+            chat.tools = (chat.tools or []) + tools or None
         if name in dialects.SYSTEMS:
             system = escape(system_text(cell))
             chat = chat.with_system(system)

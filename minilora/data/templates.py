@@ -5,7 +5,7 @@ from collections.abc import Callable
 from string import Formatter
 from typing import Any, NamedTuple
 
-from minilora.chat.values import as_text
+from minilora.chat.conversation import as_text
 from minilora.data.rows import Row, column
 from minilora.errors import InputError
 
@@ -69,15 +69,9 @@ class RowTemplate:
 
 
 class Templates(NamedTuple):
-    prompt: RowTemplate | None = None
-    response: RowTemplate | None = None
-    text: RowTemplate | None = None
-
-
-def parse_templates(prompt: str | None, response: str | None, text: str | None) -> Templates:
-    if text and (prompt or response):
-        raise InputError("--text-template is the whole row. Drop it, or the other templates.")
-    return Templates(*(RowTemplate(given) if given else None for given in (prompt, response, text)))
+    prompt: RowTemplate | None
+    response: RowTemplate | None
+    text: RowTemplate | None
 
 
 def look_up(row: Row, keys: list[str]) -> Any:
@@ -89,6 +83,5 @@ def look_up(row: Row, keys: list[str]) -> Any:
         elif isinstance(value, dict) and (key in value or row.number > 1):
             value = value.get(key)
         elif value is not None:  # In the first row, an absent key is more likely a misspelling.
-            found = as_text(value)[:200]
-            raise InputError(f"{keys[0]} has no [{key}]: it holds {found}. Fix the template.")
+            raise InputError(f"what {keys[0]} holds has no [{key}]. Fix the template.")
     return value

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from minilora.chat.conversation import ToolCall, Turn
-from minilora.chat.values import Number, as_text, map_leaves
+from minilora.chat.conversation import Number, ToolCall, Turn, as_text, map_leaves
 from minilora.data import dialects
 from minilora.data.dialects import fields_of, first_of
 from minilora.data.rows import column, listed, parse_cell
@@ -40,12 +39,11 @@ def read_turns(value: Any, name: str) -> list[Turn]:
 
 def read_plain_turn(item: Any) -> Turn | None:
     """Nearly all turns are just a speaker and a text. This is a short cut for those."""
-    match item:
-        case {"role": str(who), "content": str(text)} | {"from": str(who), "value": str(text)}:
-            role = dialects.ROLES.get(who, "call")
-            if role != "call" and len(item) == 2:
-                return Turn(role, text)
-    return None
+    if not isinstance(item, dict) or len(item) != 2:
+        return None
+    role = dialects.ROLES.get(str(item.get("role") or item.get("from")), "call")
+    text = item.get("content") or item.get("value")
+    return Turn(role, text) if role != "call" and isinstance(text, str) else None
 
 
 def as_list(cell: Any, name: str) -> list[Any]:
@@ -181,7 +179,7 @@ def add_reasoning(turn: Turn, values: list[Any]) -> None:
     turn.reasoning = "\n\n".join(dict.fromkeys(text.strip() for text in texts if text.strip()))
 
 
-def is_excluded(marks: Json, remedy: str = "") -> bool:
+def is_excluded(marks: Json) -> bool:
     """Do these fields of a turn, or columns of a row, say that it is not to be trained?"""
     for name in (*dialects.MARKS, "label"):
         value = column(as_text(marks.get(name)))
@@ -191,7 +189,8 @@ def is_excluded(marks: Json, remedy: str = "") -> bool:
         if BAD_OR_A_CLASS.fullmatch(value) if name == "label" else not YES.fullmatch(value):
             raise InputError(
                 f"its {name} is {value[:40]!r}, but an answer is either trained in full or not at "
-                "all. Write true to train it, or false to leave it out." + remedy.format(name)
+                "all. Write true to train it, or false to leave it out. If it is a column that "
+                f"means something else, add:\n  --ignore-columns {name}"
             )
     return False
 
@@ -222,8 +221,7 @@ def read_call(call: Any) -> ToolCall:
     arguments = parse_cell(pop_first(inner, dialects.ARGUMENTS) or {})
     if not isinstance(arguments, dict):
         raise InputError(
-            f"the arguments of the call to {name!r} are no JSON object: "
-            f"{as_text(arguments)[:80]!r}. Fix or remove the row."
+            f"the arguments of the call to {name!r} are no JSON object. Fix or remove the row."
         )
     others = inner.keys() - {"name", "type", "index", "function", *dialects.CALL_IDS}
     if others and not arguments:
@@ -254,9 +252,8 @@ def read_tools(cell: Any, name: str) -> list[Json]:
         if group:
             tools += read_tools(fields[group], group)
         elif "name" in fields or "toolspec" in fields:
-            tools.append(
-                {"type": "function", "function": function_of(fields.get("toolspec", tool))}
-            )
+            function = function_of(fields.get("toolspec", tool))
+            tools.append({"type": "function", "function": function})
         elif "type" in fields or "function" in fields:
             tools.append(tool)
         else:

@@ -13,9 +13,8 @@ from minilora.chat.format import Format
 from minilora.core.batch import Example
 from minilora.data.dataset import DataFile, Reading, read_examples
 from minilora.data.dialects import Shape
-from minilora.data.examples import Examples
+from minilora.data.examples import Examples, hold_out, without_held_out
 from minilora.data.files import HELD_OUT, SAMPLE, TRAINING, Split, find_files
-from minilora.data.held_out import hold_out, without_held_out
 from minilora.data.pairs import equal_sides, pair_rows
 from minilora.data.readers import make_row, read_rows
 from minilora.data.rows import Row, naming
@@ -27,7 +26,7 @@ from minilora.models.generate import check_prompt
 from minilora.options.config import Config
 from minilora.run.format import row_templates
 from minilora.system.disk import Json
-from minilora.system.terminal import chose, note
+from minilora.system.terminal import chose
 from minilora.training.objective import Objective
 
 if TYPE_CHECKING:
@@ -71,9 +70,8 @@ def open_files(
 ) -> list[DataFile]:
     """Those of --eval-data for the HELD_OUT split, and else those of --data."""
     reading = reading_of(config, objective, split, answers)
-    what, sources = (
-        ("held-out data", config.eval_data) if split is HELD_OUT else ("data", config.data)
-    )
+    sources = config.eval_data if split is HELD_OUT else config.data
+    what = "held-out data" if split is HELD_OUT else "data"
     files = []
     for name, path in find_files(sources, split, results_among).items():
         file = DataFile(name, read_rows(name, path, reading.fits, split, config.encoding), reading)
@@ -88,8 +86,6 @@ def open_files(
 
 def open_training_files(config: Config, objective: Objective | None) -> TrainingFiles:
     data = open_files(config, objective)
-    if config.eval_data and config.eval_fraction is not None:
-        note("--eval-data wins over --eval-fraction, unless that is 0, which holds nothing out.")
     is_wanted = config.eval_data and config.eval_fraction != 0
     return TrainingFiles(data, open_files(config, objective, HELD_OUT) if is_wanted else [])
 
@@ -109,7 +105,7 @@ def examples_from(
         config.old_split,
     )
     examples = read_examples(files, encoder, max_rows, keeps_text)
-    check_ids((max(record.ids) for record in examples.records), description)
+    check_ids(examples.used_ids(), description)
     return examples
 
 
@@ -152,7 +148,7 @@ def read_prompts(files: list[DataFile], description: "Description") -> list[tupl
     for file, row, _ in islice(chain(*files), config.max_rows):
         with naming(row):
             text, content = file.read_prompt(row, description.form)
-            prompts.append((text, checked(description.form.prompt_ids(content), description)))
+            prompts.append((text, checked_ids(content, description)))
     return prompts
 
 
@@ -160,7 +156,7 @@ def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list
     """For a prompt that is a text, or a list of messages."""
     form = description.form
     if isinstance(prompt, str):
-        return checked(form.bare_prompt_ids(prompt), description)
+        return checked_ids(form.bare_prompt(prompt), description)
     if not isinstance(prompt, list | tuple):
         raise InputError(
             f"generate: prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "
@@ -168,13 +164,14 @@ def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list
         )
     with naming(Row("prompts", number)):
         chat = Conversation(turns_in(list(prompt), "messages", form.escape))
-        return checked(form.prompt_ids(without_answer(chat)), description)
+        return checked_ids(without_answer(chat), description)
 
 
-def checked(prompt: list[int], description: "Description") -> list[int]:
-    check_prompt(prompt, description.stored.sizes.positions)
-    check_ids(prompt, description)
-    return prompt
+def checked_ids(prompt: Conversation | str, description: "Description") -> list[int]:
+    ids = description.form.prompt_ids(prompt)
+    check_prompt(ids, description.stored.sizes.positions)
+    check_ids(ids, description)
+    return ids
 
 
 def check_ids(ids: Iterable[int], description: "Description") -> None:

@@ -18,7 +18,7 @@ from minilora.chat.conversation import Shared
 from minilora.chat.format import NO_CHAT_FORMAT, Format
 from minilora.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.data.dialects import Shape
-from minilora.data.templates import Templates, parse_templates, unescape
+from minilora.data.templates import RowTemplate, Templates, unescape
 from minilora.errors import InputError
 from minilora.files import names
 from minilora.options.config import Config
@@ -49,9 +49,8 @@ def choose_tokenizer(
     known = min(model_vocab, base_size or model_vocab)
     is_ours = record and not config.tokenizer
     if is_ours and other:  # The template file beside it is for servers, and has the whole format.
-        tokenizer.chat_template = optional_json(other / "tokenizer_config.json").get(
-            "chat_template"
-        )
+        settings = optional_json(other / "tokenizer_config.json")
+        tokenizer.chat_template = settings.get("chat_template")
     template = template_file(config.chat_template) or tokenizer.chat_template or ""
     if not is_ours:  # For ours, this was done when it was saved.
         tokenizer = with_sayable_tokens(tokenizer, template, known)
@@ -86,7 +85,10 @@ def with_sayable_tokens(tokenizer: Tokenizer, template: str, first_new_id: int) 
 
 
 def row_templates(config: Config) -> Templates:
-    return parse_templates(config.prompt_template, config.response_template, config.text_template)
+    texts = (config.prompt_template, config.response_template, config.text_template)
+    if config.text_template and any(texts[:2]):
+        raise InputError("--text-template is the whole row. Drop it, or the other templates.")
+    return Templates(*(RowTemplate(text) if text else None for text in texts))
 
 
 def template_file(choice: str | None) -> str:

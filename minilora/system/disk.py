@@ -28,55 +28,49 @@ ESCAPE_BASED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ex
 HALF = re.compile("[\ud800-\udfff]")
 ESCAPED_HALF = re.compile(r"\\(?:u|U0000)[dD][89a-fA-F]")
 TOO_DEEP = f"nested more than {MAX_DEPTH} deep. Flatten it."
+RECODE = "Mend that line, save the file as UTF-8, or for a data file, give --encoding."
 
 
-def read_bytes(path: Path, name: object) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
-        return unpack(data, name) if data.startswith(b"\x1f\x8b") else data
+        return unpack(data, path) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {error}. Check it, or copy it again.") from None
+        raise InputError(f"Cannot read {path}: {error}. Check it, or copy it again.") from None
 
 
-def unpack(data: bytes, name: object) -> bytes:
+def unpack(data: bytes, path: Path) -> bytes:
     """A first pass only counts, so a file that is too large is refused before it fills memory."""
     limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * len(data)), MAX_UNPACKED)
     with gzip.open(io.BytesIO(data)) as stream:
         size = stream.seek(limit + 1)  # It stops at the end, and keeps nothing that it passes.
         if size > limit:
             raise InputError(
-                f"{name} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip file of "
+                f"{path} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip file of "
                 "its size. If that is right, unpack it yourself, or split it."
             )
         stream.rewind()
         return stream.read(size)
 
 
-def read_text(
-    path: Path,
-    name: object = None,
-    encoding: str | None = None,
-    remedy: str = "Save it as UTF-8.",
-    guess: bool = False,
-) -> str:
+def read_text(path: Path, encoding: str | None = None, guess: bool = False) -> str:
     """The text of a file, with \\n for every line end. Only with `guess` may it not be Unicode."""
-    name = name or path
-    data = read_bytes(path, name)
-    encoding = encoding or (guess_encoding(data, name) if guess else json.detect_encoding(data))
+    data = read_bytes(path)
+    encoding = encoding or (guess_encoding(data, path) if guess else json.detect_encoding(data))
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{name}, line {line}: not valid {encoding}. {remedy}") from None
+        raise InputError(f"{path}, line {line}: not valid {encoding}. {RECODE}") from None
     del data  # Each step below may copy the text, and two copies are enough.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{name}, line {line}: a zero byte, so not {encoding} text. {remedy}")
+        raise InputError(f"{path}, line {line}: a zero byte, so not {encoding} text. {RECODE}")
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark, and DOS's end of file
     return re.sub(r"\r{1,2}\n|\r", "\n", text)
 
 
-def guess_encoding(data: bytes, name: object) -> str:
+def guess_encoding(data: bytes, path: Path) -> str:
     import chardet  # --help imports this file, and must work before anything is installed.
 
     found = chardet.detect(
@@ -90,13 +84,13 @@ def guess_encoding(data: bytes, name: object) -> str:
     )
     encoding = found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
     if encoding.startswith(("utf-16", "utf-32")):
-        note(f"{name} is read as {encoding}. If that is wrong, give --encoding.")
+        note(f"{path} is read as {encoding}. If that is wrong, give --encoding.")
     elif not encoding.startswith("utf-8") and not data.isascii():
         # Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart.
         line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         sample = data.lstrip(bytes(range(128)))[:100].decode(encoding, "replace")
         note(
-            f"{name} is not UTF-8 at line {line}: it has another encoding, or it is UTF-8 that is "
+            f"{path} is not UTF-8 at line {line}: it has another encoding, or it is UTF-8 that is "
             f"damaged there. It is read as {encoding}, and then has {sample!r}. If that is wrong, "
             "mend that line, or give --encoding."
         )
@@ -115,9 +109,9 @@ def check_json(value: Any, source: str, path: object = "it") -> None:
     """`source` is the text of `value`, which shows quickly that most values are fine."""
     if source.count("[") + source.count("{") > MAX_DEPTH:
         check_depth(value, path)
-    if ESCAPED_HALF.search(source) and HALF.search(
-        json.dumps(value, ensure_ascii=False, default=str)
-    ):
+    if not ESCAPED_HALF.search(source):
+        return
+    if HALF.search(json.dumps(value, ensure_ascii=False, default=str)):
         raise InputError(f"{path} has half of a \\uD800 pair, which is no character. Mend it.")
 
 
@@ -125,10 +119,10 @@ def read_json(path: Path) -> Json:
     text = read_text(path)
     try:
         value = json.loads(text)
-    except RecursionError:
-        raise InputError(f"{path} is {TOO_DEEP}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Restore or fetch it again.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON, or is nested too deep: {error}. Restore or fetch it again."
+        ) from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore or fetch it again.")
     check_json(value, text, path)

@@ -113,15 +113,12 @@ def locate(name: str) -> str:
         raise InputError(f"{name} is GGUF, which cannot be trained. Use the model it came from.")
     if name and path.is_dir():
         return str(path.resolve())
-    if path.is_file():
-        raise InputError(f"{name} is a file. Give the folder that holds config.json.")
-    if HUB_ID.fullmatch(name):
+    if HUB_ID.fullmatch(name) and not path.is_file():
         return name
-    if re.search(r"[/\\]", name):
-        raise InputError(f"There is no folder {name}. Check the path, or give a Hub id.")
     raise InputError(
-        f"{name!r} is not an alias, a folder or a Hub id (OWNER/NAME). "
-        f"{did_you_mean(name, ALIASES)}docs/models.md lists the aliases."
+        f"There is no folder {name!r}, and it is not an alias or a Hub id (OWNER/NAME). "
+        f"{did_you_mean(name, ALIASES)}Give the folder that holds config.json, or one of the "
+        "aliases in docs/models.md."
     )
 
 

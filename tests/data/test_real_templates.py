@@ -115,7 +115,9 @@ def test_no_row_is_trained_wrongly(model_with, capsys, record_property, name):
             assert "tools" in row
             shows_tools = "it has tools" not in said
             has_text = kind in ("two calls and text", "reasoned call")
-            assert "arguments" not in code or has_text or not shows_tools
+            # SmolLM3 only speaks of arguments, in its system text, and never reads a turn's calls.
+            writes_calls = "tool_calls" in code and "arguments" in code
+            assert not writes_calls or has_text or not shows_tools
 
     # The first prompt is what transformers would feed in.
     (first, *_), _ = attempt(capsys, folder, ROWS["plain"])
