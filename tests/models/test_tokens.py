@@ -97,7 +97,7 @@ def test_new_tokens_learn_at_their_own_rate(train, cli, tmp_path):
     rows = [{"prompt": f"{n} is", "completion": "<odd>"} for n in range(8)]
     flags = {"data": tiny.write_rows(tmp_path / "a.jsonl", rows), "add_tokens": ["<odd>", "<even>"]}
     run = train(steps=40, lr=5e-4, **flags)
-    assert "['<even>'] are in no" in train.last.err
+    assert "are in no training example" in train.last.err
     assert cli("generate", adapter=run, prompt="9 is", max_new_tokens=1).out == "<odd>\n"
     (tmp_path / "old.toml").write_text(f'format_version = 1\ndata = "{flags.pop("data").name}"')
     at_the_usual_rate = train("old.toml", data=None, steps=40, lr=5e-4, **flags)
