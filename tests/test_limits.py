@@ -146,16 +146,16 @@ def test_a_models_declared_sizes(copy, refused, change):
     ("change", "named"),
     [
         ({"target_modules": r"(.*.*)*(.*)*X"}, "match no linear"),
-        ({"target_modules": "(.*)" * 12 + r"\1\2\3\4\5\6\7\8\9\d"}, "takes over"),
-        ({"rank_pattern": {"((a{999}){999}){999}": 4}}, "repeats more than"),
-        ({"exclude_modules": "a" * 10**5}, "is longer than"),
+        ({"target_modules": "(.*)" * 12 + r"\1\2\3\4\5\6\7\8\9\d"}, "timed out"),
+        ({"rank_pattern": {"((a{999}){999}){999}": 4}}, "its repeats may"),
+        ({"exclude_modules": "a" * 10**5}, "its length and"),
         ({"alpha_pattern": {"(": 4}}, "is no regular expression"),
-        ({"rank_pattern": [1]}, "rank_pattern is [1]"),
+        ({"rank_pattern": [1]}, "rank_pattern cannot be [1]"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_an_adapters_patterns(model, refused, monkeypatch, data, tmp_path, change, named):
-    monkeypatch.setattr("minilora.formats.peft.patterns.MAX_SECONDS", 0.2)
+    monkeypatch.setattr("minilora.files.peft_config.MAX_SECONDS", 0.2)
     tiny.peft_adapter("theirs", model())
     tiny.edit_json(tmp_path / "theirs/adapter_config.json", **change)
     assert named in refused("evaluate", adapter="theirs", data=data)

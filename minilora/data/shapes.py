@@ -41,7 +41,7 @@ def check_marks(row: Row, shape: Shape, split: Split) -> None:
             raise Skip(f"of another split than the {split.name} one, by the column {name!r}")
     if shape.text and set(shape.columns).isdisjoint(dialects.ANSWERS):
         marks.pop("label", None)  # Beside a text with no answer, it is that text's class.
-    if is_excluded(marks):
+    if is_excluded(marks, " If the column means something else, add:\n  --ignore-columns {}"):
         raise Skip("marked as not to be trained")
 
 

@@ -179,7 +179,7 @@ def add_reasoning(turn: Turn, values: list[Any]) -> None:
     turn.reasoning = "\n\n".join(dict.fromkeys(text.strip() for text in texts if text.strip()))
 
 
-def is_excluded(marks: Json) -> bool:
+def is_excluded(marks: Json, remedy: str = "") -> bool:
     """Do these fields of a turn, or columns of a row, say that it is not to be trained?"""
     for name in (*dialects.MARKS, "label"):
         value = column(as_text(marks.get(name)))
@@ -189,8 +189,7 @@ def is_excluded(marks: Json) -> bool:
         if BAD_OR_A_CLASS.fullmatch(value) if name == "label" else not YES.fullmatch(value):
             raise InputError(
                 f"its {name} is {value[:40]!r}, but an answer is either trained in full or not at "
-                "all. Write true to train it, or false to leave it out. If it is a column that "
-                f"means something else, add:\n  --ignore-columns {name}"
+                "all. Write true to train it, or false to leave it out." + remedy.format(name)
             )
     return False
 

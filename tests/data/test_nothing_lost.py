@@ -157,7 +157,7 @@ def test_a_column_of_splits_is_heeded(preview, train, cli, name):
         Path("a.jsonl"), [r | {name: s} for r, s in zip(rows, splits, strict=True)]
     )
     assert preview(data) == preview(rows[::2])
-    assert "These are 4 examples" in cli("evaluate", adapter=train(data=data), data=data).out
+    assert "These are 4 rows" in cli("evaluate", adapter=train(data=data), data=data).out
 
 
 @pytest.mark.parametrize("mark", ["loss", "kto_tag", "weight"])

@@ -53,7 +53,7 @@ def test_damaged_json_is_refused_unless_its_encoding_is_named(model, preview, re
     flags = {"model": model(), "data": path}
     assert re.search("line 3: not valid utf-8.*--encoding", refused("preview", **flags))
     for name in ("klingon", "base64"):
-        assert "is no encoding" in refused("preview", encoding=name, **flags)
+        assert "must be an encoding" in refused("preview", encoding=name, **flags)
     clean = preview([json.loads(row)])
     for encoding in ("utf-16", "utf-16-be", "utf-8-sig", "cp1252"):
         path.write_bytes(row.decode().encode(encoding))

@@ -184,7 +184,7 @@ def test_a_run_resumes_from_its_commit_when_the_branch_has_moved(hub, model, dat
     assert resumed[0] == local[0] == 0
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "cut")
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "local")
-    assert refused[0] == 2 and "weights of me/tiny are not the ones" in refused[1]
+    assert refused[0] == 2 and "its base model changed" in refused[1]
     assert moved[0] == 0 and "trained on other weights" in moved[1]
     assert pinned[0] == 0 and "Warning" not in pinned[1]
 
