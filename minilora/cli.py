@@ -70,13 +70,6 @@ HEADINGS = {
     "eval_every": "the run and its output",
     "prompt": "answers",
 }
-METAVARS = {
-    config.text: "TEXT",
-    config.path: "PATH",
-    config.paths: "PATH",
-    config.names: "NAME",
-    config.codec: "NAME",
-}
 OUT_OF_MEMORY_ADVICE = {
     "train": "In a new run, try a lower --max-memory or --max-length, or a smaller model.",
     "evaluate": "Lower --micro-tokens, --max-length or --batch-size, or use a smaller model.",
@@ -156,7 +149,7 @@ def add_flag(group: argparse._ArgumentGroup, name: str, is_listed: bool) -> None
     parse = declared["parse"]
     words = words_of(name)
     if parse is not config.word:
-        words.append(METAVARS.get(parse, "N"))
+        words.append(parse.__name__.upper())
     kind: Json = {"metavar": "|".join(words)}
     if parse is config.switch:
         kind = {"action": "store_true"}
@@ -170,10 +163,7 @@ def add_flag(group: argparse._ArgumentGroup, name: str, is_listed: bool) -> None
 def parse(program: str, command: str, arguments: list[str]) -> Json:
     """The checked settings that the user gave for this command."""
     if command not in COMMANDS:
-        guess = did_you_mean(command, COMMANDS)
-        raise InputError(
-            f"{command!r} is not a command. {guess}A command comes first: {', '.join(COMMANDS)}."
-        )
+        raise InputError(f"{command!r} is not a command. One comes first: {', '.join(COMMANDS)}.")
     found, rest = parser_for(program, command).parse_known_args(arguments)
     own = options_of(command)
     for word in rest:

@@ -2,10 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
-from tqdm import tqdm
 
 from minilora.chat.conversation import Conversation, Turn
 from minilora.errors import InputError
@@ -16,7 +15,7 @@ from minilora.options.plugins import Plugins
 from minilora.run.data import open_files, read_prompts
 from minilora.run.describe import describe
 from minilora.run.evaluation import progress_bar
-from minilora.run.loaded import Loaded, load_model, sampling_of
+from minilora.run.loaded import Completion, Loaded, load_model, sampling_of
 from minilora.system.memory import tune_allocator
 from minilora.system.terminal import note, printable
 
@@ -43,13 +42,14 @@ def generate(config: Config, plugins: Plugins) -> None:
         stream(loaded, ids[0], sampling)
     else:
         unfinished = 0
-        answers = progress_bar(loaded.complete(ids, sampling), "answering", len(ids))
+        answers: Iterable[Completion] = loaded.complete(ids, sampling)
+        if not sys.stdout.isatty():  # In a terminal, the answers themselves show the progress.
+            answers = progress_bar(answers, "answering", len(ids))
         for (prompt, _), answer in zip(prompts, answers, strict=True):
             if config.json:
-                text = json.dumps({"prompt": prompt, "response": answer.text})
+                print(json.dumps({"prompt": prompt, "response": answer.text}))
             else:
-                text = printable(f"> {prompt}\n{answer.text}\n")
-            tqdm.write(text, sys.stdout)
+                print(printable(f"> {prompt}\n{answer.text}\n"))
             unfinished += not answer.ended
         if unfinished:
             note(f"{unfinished} of the answers {UNFINISHED}")

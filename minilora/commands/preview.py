@@ -1,8 +1,6 @@
 """`preview`: what the model will see, and which of it it will learn. It reads no weights."""
 
 import json
-import os
-import sys
 from itertools import chain, groupby, islice
 
 from minilora.chat.tokenizer import Tokenizer
@@ -24,11 +22,10 @@ def preview(config: Config, plugins: Plugins) -> None:
             print(json.dumps(example._asdict()))
         return
 
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(f"Trained tokens are {'green' if colour else 'between [[ and ]]'}.")
+    print("Trained tokens are between [[ and ]].")
     for number, example in enumerate(islice(examples, EXAMPLES_SHOWN), 1):
         print(f"\n--- Example {number}: {len(example.ids)} tokens, {sum(example.trained)} trained")
-        print(marked(example, description.tokenizer, colour))
+        print(marked(example, description.tokenizer))
     lengths = sorted(data.whole.lengths())
     print(
         f"\nAn example has from {lengths[0]:,} to {lengths[-1]:,} tokens. Half have at most "
@@ -36,9 +33,8 @@ def preview(config: Config, plugins: Plugins) -> None:
     )
 
 
-def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
-    """The example's text, with the trained tokens in green or between [[ and ]]."""
-    opening, closing = ("\x1b[32m", "\x1b[0m") if colour else ("[[", "]]")
+def marked(example: Example, tokenizer: Tokenizer) -> str:
+    """The example's text, with the trained tokens between [[ and ]]."""
     text = tokenizer.decode(example.ids)
     result = ""
     tokens_done = 0
@@ -48,6 +44,6 @@ def marked(example: Example, tokenizer: Tokenizer, colour: bool) -> str:
         # A piece that is decoded alone would lose its spacing, so we decode up to its end.
         end = len(tokenizer.decode(example.ids[:tokens_done]))
         piece = printable(text[start:end])
-        result += opening + piece + closing if is_trained else piece
+        result += f"[[{piece}]]" if is_trained else piece
         start = end
     return result

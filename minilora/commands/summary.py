@@ -19,11 +19,12 @@ from minilora.models.generate import Sampling
 from minilora.options.config import Config
 from minilora.options.plugins import Plugins
 from minilora.run.checkpoint import best_evaluation, merit, past_run
+from minilora.run.data import Datasets
 from minilora.run.evaluation import add_scores, evaluate_means, first_metric, plan_scoring
 from minilora.run.loaded import Loaded
 from minilora.run.log import curve, figures_text, held_out_curves, held_out_figures, shown
 from minilora.run.plan import Plan
-from minilora.run.prepare import Datasets, count_parameters
+from minilora.run.prepare import count_parameters
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, peak_memory
 from minilora.system.terminal import chose, command_line, note, printable
@@ -137,8 +138,8 @@ def print_summary(
     weights = (f"--{option}", best_folder)
     if data.held_out:
         print(printable(f"See the worst rows:\n  {command_line('evaluate', *weights)}"))
-    command = command_line("generate", *weights, "--prompt", data.first_prompt)
-    print(printable(f"Try it:\n  {command}"))
+    command = command_line("generate", *weights, "--prompt", "Hello.")
+    print(printable(f"Try it, with a prompt of your own:\n  {command}"))
 
 
 def change(name: str, before: float | None, after: float) -> str:

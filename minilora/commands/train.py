@@ -23,17 +23,18 @@ from minilora.run.checkpoint import (
     restore_state,
     save_checkpoint,
 )
+from minilora.run.data import Datasets
 from minilora.run.describe import build_model
 from minilora.run.evaluation import add_scores, evaluate_means, first_metric
 from minilora.run.loaded import Loaded, folders_read
 from minilora.run.log import check_tracker, curve, ends_in_evaluation, open_log
 from minilora.run.plan import Plan, check_fits, choose_split, length_that_fits, step_within_memory
 from minilora.run.prepare import (
-    Datasets,
     add_token_rows,
     check_combination,
     check_same_linears,
     choose_optimizer,
+    count_parameters,
     finish_loading,
     hyperparameters,
     load_base,
@@ -117,6 +118,7 @@ def train_in(
     check_fits(plan)
     if config.dry_run:
         return Result(None, [])
+    count_parameters(model)
 
     with managing_memory(device, config.max_memory):
         # The weights.

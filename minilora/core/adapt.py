@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, did_you_mean
+from ..errors import InputError
 from .lora import LoRALinear, dense_weight
 from .quant import QuantLinear, quantize
 
@@ -223,6 +223,5 @@ def check_names(paths: Sequence[str], names: Iterable[str], label: str) -> None:
         if not any(ends_in(path, [name]) for path in paths):
             valid = sorted({path.rpartition(".")[2] for path in paths})
             raise InputError(
-                f"{label} {name} matches nothing in this model. "
-                f"{did_you_mean(name, valid)}Valid: {', '.join(valid)}."
+                f"{label} {name} matches nothing in this model. Valid: {', '.join(valid)}."
             )

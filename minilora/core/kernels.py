@@ -36,9 +36,7 @@ def frozen_product(x: Tensor, linear: Any) -> Tensor:  # [..., in_features] -> [
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
-    if y.ndim != 2:  # Then y may be a view, which autograd does not let us change in place.
-        return y + bias.to(y.dtype)
-    return y.add_(bias.to(y.dtype))
+    return y + bias.to(y.dtype)
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -65,9 +65,7 @@ class Int8Linear(QuantLinear):
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         step = self.stored("absmax")[:, None] / 127  # [out_features, 1]
-        if self.packed.is_cpu:
-            return self.packed.float().mul_(step).to(dtype)
-        # On a GPU, this does those three steps in one kernel. A CPU would take longer over it.
+        # This is (codes * step).to(dtype) in one kernel, with no fp32 copy of W.
         return torch.mul(self.packed, step, out=torch.empty_like(self.packed, dtype=dtype))
 
 
@@ -129,9 +127,7 @@ class W8A8Linear(QuantLinear):
         # Steps can underflow in fp16, and the sums of codes would overflow.
         tokens = tokens.float() if x.dtype == torch.float16 else tokens
         y = RotatedMatmul.apply(tokens, self).to(x.dtype)  # [tokens, out_features]
-        if x.ndim != 2:
-            y = y.view(*x.shape[:-1], self.out_features)
-        return kernels.add_bias(y, self.bias)
+        return kernels.add_bias(y.view(*x.shape[:-1], self.out_features), self.bias)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         rotated = self.packed.float().mul_(self.stored("step")[:, None])

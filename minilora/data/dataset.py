@@ -19,7 +19,7 @@ from minilora.data.dialects import USE_TEMPLATES, Shape, detect, sides_of
 from minilora.data.examples import Examples, RowCounts
 from minilora.data.files import Split
 from minilora.data.readers import make_row
-from minilora.data.rows import Row, column, listed, naming
+from minilora.data.rows import Row, RowTemplate, Templates, column, listed, naming
 from minilora.data.shapes import (
     check_marks,
     check_nothing_lost,
@@ -28,7 +28,6 @@ from minilora.data.shapes import (
     unused_columns,
     without_answer,
 )
-from minilora.data.templates import RowTemplate, Templates
 from minilora.errors import InputError
 from minilora.system.disk import Json
 from minilora.system.terminal import note

@@ -1,4 +1,4 @@
-"""What each dialect calls each part of a conversation. docs/data.md shows these tables.
+"""What each dialect calls each part of a conversation.
 
 All names are in lower case, as a row's are once it is read.
 """
@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from minilora.data.rows import column
-from minilora.data.templates import RowTemplate, Templates
+from minilora.data.rows import RowTemplate, Templates, column
 from minilora.system.disk import Json
 
 # fmt: off

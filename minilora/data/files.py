@@ -127,11 +127,9 @@ def from_folder(folder: Path, split: Split, find_results: FindResults) -> dict[s
     files = files_in(folder)
     # A run inside its own data folder would otherwise find its metrics there when it resumes.
     results = find_results(list(files.values()))
-    if results:
-        note(f"{len(results):,} files in {folder} are minilora's own results, and not data.")
     names = [name for name in files if files[name] not in results]
     chosen = choose_files(names, split)
-    announce(chosen, names, str(folder), split)
+    announce(chosen, list(files), str(folder), split)
     return {str(files[name]): files[name] for name in chosen}
 
 

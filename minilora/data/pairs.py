@@ -15,8 +15,7 @@ from minilora.data.dialects import (
     role_of,
     sides_of,
 )
-from minilora.data.rows import listed, parse_cell
-from minilora.data.templates import Templates
+from minilora.data.rows import Templates, listed, parse_cell
 from minilora.data.turns import read_turns
 from minilora.errors import InputError
 from minilora.system.disk import Json

@@ -9,8 +9,7 @@ from minilora.chat.encode import Skip
 from minilora.data import dialects
 from minilora.data.dialects import Shape, are_turns, first_of
 from minilora.data.files import Split, is_named_for, kind_of
-from minilora.data.rows import Row, listed, naming, parse_cell
-from minilora.data.templates import RowTemplate
+from minilora.data.rows import Row, RowTemplate, listed, naming, parse_cell
 from minilora.data.turns import add_content, add_reasoning, is_excluded, read_tools, read_turns
 from minilora.errors import InputError
 

@@ -33,7 +33,6 @@ from minilora.fast.layers import (
     product_in_blocks,
 )
 from minilora.models.decoder import Decoder, evaluating
-from minilora.models.generate import check_prompt
 
 WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
 MOST_ROWS = 256  # With more rows of x than this, it is slower than rebuilding W.
@@ -205,7 +204,6 @@ def cache_for(model: Decoder, prompts: list[list[int]]) -> Callable[..., Cache]:
     longest = max(prompts, key=len)
     if len(prompts) < 2 or length < max(SHORTEST_PREFIX, len(longest) // 3):
         return Cache
-    check_prompt(longest, model.sizes.positions)
     prefix = Cache([longest[:length]], length, model.device)
     model(prefix.ids, prefix)
     return partial(CacheAfterPrefix, prefix)

@@ -84,23 +84,13 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
     """int8 [rows, width] @ int8 [width, columns] -> int32 [rows, columns]."""
     if not a.is_cpu:  # cuBLAS promises this product only if b is stored a column at a time.
         return torch._int_mm(a, b.T.contiguous().T)
-    if len(a) > 128 or not takes_unsigned():
+    if len(a) > 128 or torch.__version__ < "2.13":  # An older one may take no unsigned bytes.
         return torch._int_mm(a, b)
     # VNNI multiplies unsigned by signed bytes. torch makes up for a signed `a` by reading all of
     # `b` once more, which for a few rows is slower than this: a b = (a + 128) b - (0 + 128) b.
     with_zeros = F.pad(a, (0, 0, 0, 1))  # [rows + 1, width]
     sums = torch._int_mm(with_zeros.view(torch.uint8) ^ 128, b)
     return sums[:-1] - sums[-1]
-
-
-@functools.cache
-def takes_unsigned() -> bool:
-    """An older torch does not."""
-    ones = torch.ones(1, 1, dtype=torch.int8, device="cpu")
-    try:
-        return torch._int_mm(ones.byte() * 200, ones).item() == 200
-    except RuntimeError:
-        return False
 
 
 @functools.cache

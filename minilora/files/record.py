@@ -52,4 +52,6 @@ def plugin_name(plugin: object) -> str:
     """A plug-in is recorded by its name alone, which is never used to import anything."""
     while isinstance(plugin, partial):
         plugin = plugin.func
+    if isinstance(plugin, str):  # A built-in metric may stand among the user's.
+        return plugin
     return getattr(plugin, "__name__", type(plugin).__name__)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ..errors import InputError
-from .config import LARGEST, ModelConfig, checked
+from .config import ModelConfig
 from .decoder import Decoder, unwrapped
 from .falcon import Falcon, rename_old_falcon_keys
 from .layers import frozen
@@ -37,8 +37,6 @@ def skeleton(
             "another model, or add its family, as docs/forking.md does for examples/gemma3.py."
         )
     try:
-        for name in LARGEST.keys() & config.keys():  # These hold for a family of the user's too.
-            checked(name, config[name], int | None)
         with torch.device("meta"):
             model = family(config).requires_grad_(False).eval()
     except KeyError as error:

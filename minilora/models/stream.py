@@ -83,20 +83,17 @@ class Weights:
         return hasher.hexdigest()
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[str]:
     """One set of weights. A folder often holds a second copy in another format, so never glob."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{name}.index.json"
         if (folder / name).is_file():
-            return [folder / name]
+            return [name]
         if index.is_file():
             with reading(index):
                 shards = json.loads(index.read_bytes())["weight_map"].values()
-                return [folder / shard for shard in sorted(set(shards))]
-    raise InputError(
-        f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
-        "Give a complete model folder; GGUF files cannot be trained."
-    )
+                return sorted(set(map(str, shards)))
+    return []
 
 
 # What bitsandbytes stores beside a quantised weight: the linear's path, and then the part's name.
@@ -107,7 +104,13 @@ class BaseWeights(Weights):
     """The weights in a model's folder, matched to the skeleton that they are to fill."""
 
     def __init__(self, folder: Path, model: Decoder) -> None:
-        super().__init__(weight_files(folder))
+        super().__init__([folder / name for name in weight_files(folder)])
+        if not self.where:
+            raise InputError(
+                f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of shards. "
+                "Give a complete model, and offline, one that is in the cache. GGUF cannot be "
+                "trained."
+            )
         self.folder = folder
         self.key_of: dict[str, str] = {}  # the stored key for each name in the model
         root = model.EMBEDDING.partition(".")[0] + "."  # Some checkpoints leave this prefix out.

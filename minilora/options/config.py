@@ -81,10 +81,10 @@ def paths(value: Any) -> Names:
     return tuple(map(path, names(value)))
 
 
-def number(kind: type, least: int = 0, most: int = 2**31, but: int | None = None) -> Parser:
+def in_range(kind: type, least: int = 0, most: int = 2**31, but: int | None = None) -> Parser:
     """A parser of the ints or floats from `least` to `most`. `but` is an end that is left out."""
 
-    def parse(value: Any) -> float:
+    def number(value: Any) -> float:
         with suppress(ValueError):
             found = float(str(value))
             if least <= found <= most and found != but and kind(found) == found:
@@ -93,15 +93,15 @@ def number(kind: type, least: int = 0, most: int = 2**31, but: int | None = None
         exception = "" if but is None else f", but not {but}"
         raise MustBe(f"{noun} from {least} to {most:,}{exception}")
 
-    return parse
+    return number
 
 
-WHOLE = number(int)
-COUNT = number(int, 1)
-SEED = number(int, 0, 2**32)
-AMOUNT = number(float)
-POSITIVE = number(float, but=0)
-SHARE = number(float, 0, 1, but=1)
+WHOLE = in_range(int)
+COUNT = in_range(int, 1)
+SEED = in_range(int, 0, 2**32)
+AMOUNT = in_range(float)
+POSITIVE = in_range(float, but=0)
+SHARE = in_range(float, 0, 1, but=1)
 
 
 def share_or_whole(value: Any) -> float:
@@ -175,12 +175,12 @@ class Config:
         "response", word, "train evaluate preview",
         "every answer, a chat's last one, or all tokens")
     max_length: int | None = option(
-        None, number(int, 4), "train evaluate preview",
+        None, in_range(int, 4), "train evaluate preview",
         "cut examples at this many tokens (answers stay whole; plain text is divided at 1024)")
     max_rows: int | None = option(None, COUNT, DATA, "use only the first N rows of --data")
     no_shuffle: bool = option(False, switch, "train", "train in file order")
 
-    rank: int = option(16, number(int, 1, 4096), "train", "rank of each LoRA update")
+    rank: int = option(16, in_range(int, 1, 4096), "train", "rank of each LoRA update")
     alpha: float = option(32, POSITIVE, "train", "the update is scaled by alpha / rank")
     dropout: float = option(0, SHARE, "train", "dropout on the input of each update")
     targets: Names = option(
@@ -248,7 +248,7 @@ class Config:
         None, text, "generate", "text to answer (with no --data either, a chat)")
     temperature: float = option(0, AMOUNT, "generate", "0 is greedy; above 0 samples")
     top_p: float = option(
-        1, number(float, 0, 1, but=0), "generate",
+        1, in_range(float, 0, 1, but=0), "generate",
         "sample from the likeliest tokens that hold this mass")
     max_new_tokens: int | None = option(
         None, COUNT, RUNS, "longest answer (256; for a metric, it may follow the references)")
@@ -258,7 +258,7 @@ class Config:
     row_limit: int | None = option(
         None, COUNT, "train preview", "with no --max-length, longer rows are skipped")
     old_split: int | None = option(
-        None, number(int, 1, 2), "train preview", "hold rows out as this format version did")
+        None, in_range(int, 1, 2), "train preview", "hold rows out as this format version did")
     old_tokens: bool = option(
         False, switch, "train preview",
         "as in version 1: no space after BOS, and new tokens at --lr")
@@ -302,8 +302,7 @@ def checked(name: str, value: Any, where: str) -> Any:
         return value if value in words else OPTIONS[name].metadata["parse"](value)
     except MustBe as refusal:
         wanted = " or ".join([*refusal.args, *words])
-        guess = did_you_mean(str(value), words)
-        raise InputError(f"{where} is {value!r:.300}. {guess}It must be {wanted}.") from None
+        raise InputError(f"{where} is {value!r:.300}. It must be {wanted}.") from None
 
 
 def check_all(values: Json, source: object, allowed: Sequence[str] = tuple(OPTIONS)) -> Json:

@@ -61,10 +61,7 @@ class Plugins:
         names = {}
         for kind, plugin in vars(self).items():
             if plugin not in (None, ()):
-                each = [
-                    one if isinstance(one, str) else plugin_name(one) for one in as_list(plugin)
-                ]
-                names[kind] = ", ".join(each)
+                names[kind] = ", ".join(map(plugin_name, as_list(plugin)))
         return names
 
 

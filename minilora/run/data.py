@@ -2,44 +2,35 @@
 
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from minilora.chat.conversation import Conversation
 from minilora.chat.encode import Encoder
-from minilora.chat.format import Format
 from minilora.core.batch import Example
 from minilora.data.dataset import DataFile, Reading, read_examples
-from minilora.data.dialects import Shape
 from minilora.data.examples import Examples, hold_out, without_held_out
 from minilora.data.files import HELD_OUT, SAMPLE, TRAINING, Split, find_files
 from minilora.data.pairs import equal_sides, pair_rows
 from minilora.data.readers import make_row, read_rows
 from minilora.data.rows import Row, naming
 from minilora.data.shapes import turns_in, unused_columns, without_answer
-from minilora.data.templates import RowTemplate
 from minilora.errors import InputError
 from minilora.files.folder import results_among
 from minilora.models.generate import check_prompt
 from minilora.options.config import Config
+from minilora.run.describe import Description
 from minilora.run.format import row_templates
 from minilora.system.disk import Json
 from minilora.system.terminal import chose
 from minilora.training.objective import Objective
 
-if TYPE_CHECKING:
-    from minilora.run.describe import Description
 
-
-class TrainingFiles(NamedTuple):
-    data: list[DataFile]
-    eval_data: list[DataFile]
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [file.shape for file in self.data + self.eval_data]
+class Datasets(NamedTuple):
+    whole: Examples  # all of --data
+    training: Examples
+    held_out: Examples
 
 
 def reading_of(
@@ -84,15 +75,9 @@ def open_files(
     return files
 
 
-def open_training_files(config: Config, objective: Objective | None) -> TrainingFiles:
-    data = open_files(config, objective)
-    is_wanted = config.eval_data and config.eval_fraction != 0
-    return TrainingFiles(data, open_files(config, objective, HELD_OUT) if is_wanted else [])
-
-
 def examples_from(
     files: list[DataFile],
-    description: "Description",
+    description: Description,
     max_rows: int | None = None,
     keeps_text: bool = False,
 ) -> Examples:
@@ -110,36 +95,34 @@ def examples_from(
 
 
 def read_split(
-    files: TrainingFiles, description: "Description", keeps_text: bool = False
-) -> tuple[Examples, Examples, Examples]:
-    """All of --data, the training set, and the held-out set, which alone may keep its text."""
+    files: list[DataFile], eval_files: list[DataFile], description: Description, keeps_text: bool
+) -> Datasets:
+    """Only the held-out set may keep its text."""
     config = description.config
-    whole = examples_from(
-        files.data, description, config.max_rows, keeps_text and not files.eval_data
-    )
-    if files.eval_data:
-        held_out = examples_from(files.eval_data, description, keeps_text=keeps_text)
+    whole = examples_from(files, description, config.max_rows, keeps_text and not eval_files)
+    if eval_files:
+        held_out = examples_from(eval_files, description, keeps_text=keeps_text)
         training = whole if config.old_split else without_held_out(whole, held_out)
     else:
         seed = seed_of_split(config)
         training, held_out = hold_out(whole, config.eval_fraction, seed, config.old_split)
     for record in training.records:
         record.text = None
-    return whole, training, held_out
+    return Datasets(whole, training, held_out)
 
 
 def seed_of_split(config: Config) -> int:
     return config.seed if config.split_seed is None else config.split_seed
 
 
-def encode_rows(rows: Iterable[Json], description: "Description") -> list[Example]:
+def encode_rows(rows: Iterable[Json], description: Description) -> list[Example]:
     """Rows from Python, of any shape that a file's may have."""
     numbered = (make_row(row, "rows", number) for number, row in enumerate(rows, 1))
     file = DataFile("rows", numbered, reading_of(description.config))
     return list(chain(*examples_from([file], description)))
 
 
-def read_prompts(files: list[DataFile], description: "Description") -> list[tuple[str, list[int]]]:
+def read_prompts(files: list[DataFile], description: Description) -> list[tuple[str, list[int]]]:
     """The text and the ids of --prompt, or else of each row's prompt."""
     config = description.config
     if config.prompt is not None:
@@ -152,7 +135,7 @@ def read_prompts(files: list[DataFile], description: "Description") -> list[tupl
     return prompts
 
 
-def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list[int]:
+def prompt_ids(prompt: Any, description: Description, number: int = 1) -> list[int]:
     """For a prompt that is a text, or a list of messages."""
     form = description.form
     if isinstance(prompt, str):
@@ -167,14 +150,14 @@ def prompt_ids(prompt: Any, description: "Description", number: int = 1) -> list
         return checked_ids(without_answer(chat), description)
 
 
-def checked_ids(prompt: Conversation | str, description: "Description") -> list[int]:
+def checked_ids(prompt: Conversation | str, description: Description) -> list[int]:
     ids = description.form.prompt_ids(prompt)
     check_prompt(ids, description.stored.sizes.positions)
     check_ids(ids, description)
     return ids
 
 
-def check_ids(ids: Iterable[int], description: "Description") -> None:
+def check_ids(ids: Iterable[int], description: Description) -> None:
     highest = max(ids)
     if highest >= description.vocab:
         text = description.tokenizer.decode([highest])
@@ -182,14 +165,3 @@ def check_ids(ids: Iterable[int], description: "Description") -> None:
             f"The token {text!r} has id {highest}, but the model has {description.vocab} rows. "
             f"Remove it from the text, or train a row for it with --add-tokens {shlex.quote(text)}"
         )
-
-
-def prompt_to_try(file: DataFile, form: Format) -> str:
-    """The start of the data's first prompt, as a user would type it."""
-    text = ""
-    with suppress(InputError):  # This row may be one that was skipped, and so was never read.
-        text, _ = file.read_prompt(file.first, form)
-        if isinstance(file.shape.prompt, RowTemplate):  # A bare prompt stands for its first field.
-            text = next(filter(None, file.shape.prompt.cells(file.first)), "")
-    text = text[-1000:] if form.answer_after else " ".join(text.split())[:200]
-    return text.lstrip("- ") or "Hello"  # A leading dash would read as a flag.

@@ -168,18 +168,11 @@ def set_compute(
     if forced and config.dtype == "auto":
         model.dtype, reason = DTYPES[forced[0]], forced[1]
     chose("compute", DTYPE_NAMES[model.dtype], reason)
-    if config.quant == "none":
-        chose("frozen", DTYPE_NAMES[model.dtype], "the compute type, as there is no --quant")
-    else:
-        chose("frozen", f"{config.quant} linears", "set by --quant, the adapter or the model")
+    chose("quant", config.quant, "of the frozen linears, by --quant, the adapter or the model")
     if config.quant == "w8a8":
         has_vnni = device.kind == "cpu" and has_int8(torch.device("cpu"))
         is_int8 = has_vnni or device.capability >= (8, 0)
         reason = "int8 products need a CPU with AVX-512 VNNI, or a GPU of capability 8.0"
         chose("products", "int8" if is_int8 else "dequantised", reason)
-    has_tf32 = device.capability >= (8, 0)
-    if config.tf32 or (has_tf32 and model.dtype == torch.float32):
-        reason = "--tf32 speeds up fp32 products, with 11 significant bits, from capability 8.0 on"
-        chose("tf32", "on" if config.tf32 and has_tf32 else "off", reason)
     kernel, reason = fast.set_attention(model, device, model.needs_mask(longest), config.attention)
     chose("attention", kernel, reason)

@@ -18,7 +18,7 @@ from minilora.chat.conversation import Shared
 from minilora.chat.format import NO_CHAT_FORMAT, Format
 from minilora.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from minilora.data.dialects import Shape
-from minilora.data.templates import RowTemplate, Templates, unescape
+from minilora.data.rows import RowTemplate, Templates, unescape
 from minilora.errors import InputError
 from minilora.files import names
 from minilora.options.config import Config

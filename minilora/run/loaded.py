@@ -14,7 +14,6 @@ from minilora.chat.built_in import export_template
 from minilora.chat.tokenizer import Tokenizer
 from minilora.core.adapt import lora_layers
 from minilora.core.batch import Example
-from minilora.core.cache import Cache
 from minilora.core.device import Device
 from minilora.errors import InputError
 from minilora.fast.decode import cache_for, generating
@@ -76,10 +75,9 @@ class Loaded:
     def complete(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Completion]:
         form = self.description.form
         with generating(self.model):
-            of_all = prompts and cache_for(self.model, prompts)
+            cache: Any = prompts and cache_for(self.model, prompts)
             for start in range(0, len(prompts), sampling.batch_size):
                 batch = prompts[start : start + sampling.batch_size]
-                cache: Any = cache_for(self.model, batch) if of_all is Cache else of_all
                 answers: list[list[int]] = [[] for _ in batch]
                 for row, token in new_tokens(
                     self.model, batch, sampling, form.stops, self.tokenizer.size, cache

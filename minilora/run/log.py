@@ -6,7 +6,6 @@ The history is the lines of metrics.jsonl: a record of each step, and of each ev
 import importlib.util
 import json
 import math
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
 
 SHARES = ("exact", "number", "reward_accuracy", "token_accuracy")  # They run from 0 to 1.
-QUIET_SECONDS = 10  # between redrawn pictures, and between lines when there is no terminal
+QUIET_SECONDS = 5  # between lines of progress, and between redrawn pictures
 
 
 def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
@@ -59,8 +58,7 @@ def shown(name: str, value: float | None) -> str:
         return "not finite"
     if name in SHARES and 0 <= value <= 1:
         return f"{value:.1%}"
-    digits = {"bleu": 1, "perplexity": 2}.get(name, 4)
-    return f"{value:,.{digits}f}"
+    return f"{value:,.4f}"
 
 
 def figures_text(figures: Json) -> str:
@@ -82,9 +80,6 @@ def open_log(
         return
     # It begins again from the checkpoint's history, so that a resumed run has each step just once.
     folder.write(names.METRICS, "".join(json.dumps(record) + "\n" for record in history))
-    done = last_step(history)
-    layout = "{bar:20} {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
-    bar = tqdm(total=steps, initial=done, bar_format=layout, disable=None)  # only in a terminal
     shown_at = -math.inf
 
     def log(record: Json) -> None:
@@ -95,24 +90,20 @@ def open_log(
         known = [key for key in record if key != "step" and record[key] is not None]
         track({key: record[key] for key in known}, step)
         if "eval_loss" in record:
-            figures = figures_text(held_out_figures([record], step))
-            tqdm.write(f"step {step}/{steps}: held-out {figures}", sys.stderr)
-            draw_curves(folder, history)
-            return
-        speed = record["tokens"] / record["seconds"]
-        text = f"loss {shown('loss', record['loss'])}, {speed:,.0f} tokens/s"
-        if "skipped" in record:
-            text += ", skipped (overflow)"
-        bar.set_postfix_str(text, refresh=False)
-        bar.update()
-        if "skipped" in record or step == steps or time.monotonic() > shown_at + QUIET_SECONDS:
+            text = f"held-out {figures_text(held_out_figures([record], step))}"
+        elif "skipped" in record:
+            text = "skipped (overflow)"
+        elif step == steps or time.monotonic() > shown_at + QUIET_SECONDS:
             shown_at = time.monotonic()
-            draw_curves(folder, history)
-            if bar.disable:
-                left = tqdm.format_interval((steps - step) * record["seconds"])
-                note(f"step {step}/{steps}: {text}, {left} left")
+            speed = record["tokens"] / record["seconds"]
+            left = tqdm.format_interval((steps - step) * record["seconds"])
+            text = f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s, {left} left"
+        else:
+            return
+        note(f"step {step}/{steps}: {text}")
+        draw_curves(folder, history)
 
-    with bar, open_tracker(folder, config, done) as track:
+    with open_tracker(folder, config, last_step(history)) as track:
         yield log
     draw_curves(folder, history)
 

@@ -161,8 +161,7 @@ def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, flo
     by_kind = {}  # Measuring takes time, and most layers are alike.
     result: list[tuple[float, float]] = []
     for layer in model.layers:
-        modules = [(type(module), getattr(module, "dropout", 0)) for module in layer.modules()]
-        kind = (*modules, *((param.shape, param.requires_grad) for param in layer.parameters()))
+        kind = tuple((param.shape, param.requires_grad) for param in layer.parameters())
         if kind not in by_kind:
             try:
                 twin = deepcopy(layer).train()  # A custom layer may cache things when it runs.

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from minilora.errors import InputError, did_you_mean
+from minilora.errors import InputError
 from minilora.files.record import plugin_name
 from minilora.options.plugins import Function
 
@@ -130,8 +130,7 @@ def choose_metrics(wanted: Sequence[str | Function]) -> dict[str, Metric]:
         if callable(entry):
             name, metric = plugin_name(entry), partial(call_function, entry)
         elif entry not in BUILT_IN:
-            guess = did_you_mean(entry, BUILT_IN)
-            raise InputError(f"--metric is {entry!r}. {guess}Valid: {', '.join(BUILT_IN)}.")
+            raise InputError(f"--metric is {entry!r}. Valid: {', '.join(BUILT_IN)}.")
         elif entry == "bleu" and importlib.util.find_spec("sacrebleu") is None:
             raise InputError("--metric bleu needs sacrebleu. Run `pip install sacrebleu`.")
         else:

@@ -179,9 +179,8 @@ def choose_split(plan: Plan, earlier: tuple[int, float] | None) -> None:
     else:
         reason = "the smallest possible"
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
-    modes = {0: "off", plan.layers: "on"}
-    mode = modes.get(plan.recomputed, f"{plan.recomputed} of {plan.layers} layers")
-    chose("checkpointing", mode, reason if config.checkpointing == "auto" else "as set")
+    layers = f"{plan.recomputed} of {plan.layers} layers"
+    chose("checkpointing", layers, reason if config.checkpointing == "auto" else "as set")
     if plan.scoring:
         chose("answering", f"{plan.answers_at_once} rows at once", "as many as fit between steps")
     uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())

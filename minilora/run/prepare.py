@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,9 +24,9 @@ from minilora.core.adapt import (
 )
 from minilora.core.device import DTYPE_NAMES, DTYPES, Device, is_native
 from minilora.core.lora import LoRALinear
-from minilora.core.quant import QuantLinear
 from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
+from minilora.data.files import HELD_OUT
 from minilora.errors import InputError
 from minilora.files.adapter import adapter_fingerprints
 from minilora.files.peft_config import read_adapter_config
@@ -44,7 +43,7 @@ from minilora.run.checkpoint import (
     restore_weights,
     resumed_config,
 )
-from minilora.run.data import open_training_files, prompt_to_try, read_split, seed_of_split
+from minilora.run.data import Datasets, open_files, read_split, seed_of_split
 from minilora.run.describe import Description, describe, set_compute
 from minilora.run.format import announce_shared
 from minilora.run.loaded import Loaded
@@ -62,13 +61,6 @@ from minilora.training.schedule import Hyperparameters, round_up
 RULE_ALPHA = 32  # The rule for the rate is for this alpha.
 
 
-class Datasets(NamedTuple):
-    whole: Examples  # all of --data
-    training: Examples
-    held_out: Examples
-    first_prompt: str  # as a user would type it
-
-
 def read_data(
     config: Config,
     plugins: Plugins,
@@ -78,12 +70,16 @@ def read_data(
 ) -> tuple[Description, Datasets]:
     """A run's examples, which also decide its format. `preview` and `evaluate` call this too."""
     check_objective(config, plugins)
-    files = open_training_files(config, plugins.objective)
-    config = with_metric(config, plugins, files.shapes)
-    description = describe(config, plugins, files.shapes, progress, training=training)
+    files = open_files(config, plugins.objective)
+    eval_files = []
+    if config.eval_data and config.eval_fraction != 0:
+        eval_files = open_files(config, plugins.objective, HELD_OUT)
+    shapes = [file.shape for file in files + eval_files]
+    config = with_metric(config, plugins, shapes)
+    description = describe(config, plugins, shapes, progress, training=training)
     progress["shared"] = vars(description.form.shared)
-    split = read_split(files, description, keeps_text or bool(config.metric or plugins.metric))
-    data = Datasets(*split, prompt_to_try(files.data[0], description.form))
+    is_scored = bool(config.metric or plugins.metric)
+    data = read_split(files, eval_files, description, keeps_text or is_scored)
     if data.whole.shared:
         announce_shared(data.whole.shared, "all rows share them, so they are saved with the result")
         description.form.shared = data.whole.shared.after(description.form.shared)
@@ -93,8 +89,6 @@ def read_data(
 def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Description, Datasets]:
     """A run's rows, and its settings with all that was left open decided. `progress` notes both."""
     given = plugins.names()
-    for kind, name in given.items():
-        chose(kind, name, "a plug-in")
     for kind, name in (config.plugins or {}).items():
         if given.get(kind) != name:
             raise InputError(
@@ -232,8 +226,6 @@ def hyperparameters(config: Config, groups: int) -> Hyperparameters:
     if steps == 0:
         raise InputError(f"--epochs {config.epochs:g} rounds to no step. Give more, or --steps 1.")
     chose("steps", steps, f"{per_epoch} to an epoch, in batches of {config.batch_size}")
-    if config.warmup > steps:
-        note("Warning: --warmup is longer than the run, so the rate never reaches --lr.")
     return Hyperparameters(
         steps=steps,
         batch_size=config.batch_size,
@@ -292,12 +284,11 @@ def check_combination(model: Decoder, description: Description, device: Device) 
     """Settings that cannot go together."""
     config = description.config
     plugins = description.plugins
-    layers = lora_layers(model).values()
     quantised = config.quant != "none"
     linears = [unwrapped(model.get_submodule(path)).weight for path in linear_paths(model)]
     if not (trainable(model) or description.new_ids):
         raise InputError("--targets none leaves nothing to train. Add --unfreeze, as in `all`.")
-    if not layers and (plugins.layer or config.shard):
+    if not lora_layers(model) and (plugins.layer or config.shard):
         raise InputError(
             "--targets none leaves no place for the custom layer or --shard. Drop one."
         )
@@ -313,8 +304,6 @@ def check_combination(model: Decoder, description: Description, device: Device) 
         raise InputError("--compile goes with neither --quant nor --shard. Drop one of them.")
     if plugins.optimizer and config.weight_decay:
         note("Warning: --weight-decay is not used, since a function makes the optimiser.")
-    if plugins.layer and any(type(layer) is LoRALinear for layer in layers):
-        note("The custom layer cannot be built without weights, so it is planned as plain LoRA.")
 
 
 def load_base(
@@ -374,7 +363,6 @@ def finish_loading(
     if world.sharded:
         shard(model, device, is_root=True)
     empty_cache(device.kind)  # Loading leaves blocks of sizes that no step asks for.
-    count_parameters(model)
     if description.plugins.layer and world.size > 1:
         for param in trainable(model).values():  # An SVD need not be the same on every machine.
             dist.broadcast(param.data, src=0)
@@ -399,11 +387,8 @@ def finish_loading(
 
 
 def count_parameters(model: Decoder) -> tuple[int, int]:
-    """How many train, and how many there are. A quantised layer counts as its whole matrix."""
+    """How many train, and how many there are. Only a skeleton has every matrix at its full size."""
     total = sum(param.numel() for param in model.parameters())
-    for module in model.modules():
-        if isinstance(module, QuantLinear):
-            total += module.in_features * module.out_features - module.packed.numel()
     trained = sum(param.numel() for param in trainable(model).values())
     chose("parameters", f"{trained:,} trainable of {total:,}", f"{trained / total:.2%}")
     return trained, total
@@ -438,19 +423,13 @@ def choose_optimizer(loaded: Loaded, has_token_rows: bool) -> torch.optim.Optimi
         return make_optimizer(params.values(), lr, config.optimizer, config.weight_decay, rates)
 
     optimizer = make(dict(params), lr)
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    groups = getattr(optimizer, "param_groups", [])
+    stepped = {param for group in groups for param in group["params"]}
+    if not stepped or stepped.difference(params.values()):
         raise InputError(
-            f"{plugin_name(make)} returned a {type(optimizer).__name__}. It must return a "
-            "torch.optim.Optimizer."
+            f"{plugin_name(make)} must return a torch.optim.Optimizer, of only the tensors that it "
+            "was given. No checkpoint would hold others: make those parameters of a custom layer."
         )
-    stepped = {param for group in optimizer.param_groups for param in group["params"]}
-    if stepped.difference(params.values()):
-        raise InputError(
-            "The optimizer function optimises tensors that it was not given, and no checkpoint "
-            "would hold those. Make them parameters of a custom layer."
-        )
-    if len(stepped) < len(params):
-        note("Warning: the optimizer function leaves out some tensors. They stay as they are.")
     return optimizer
 
 

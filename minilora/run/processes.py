@@ -14,7 +14,7 @@ from torch import nn
 
 from minilora.core.adapt import changing_weights
 from minilora.core.device import OTHER_BUILD, Device, best_kind, card, find_device
-from minilora.errors import InputError, RunFailed, did_you_mean
+from minilora.errors import InputError, RunFailed
 from minilora.system.memory import GIB, host_memory, local_processes
 from minilora.system.terminal import chose, note
 from minilora.training.distributed import World
@@ -53,8 +53,10 @@ def choose_device(requested: str, planning: bool = False) -> Device:
         if name == "cpu" and shutil.which("nvidia-smi") and not hidden_on_purpose:
             note(f"Warning: nvidia-smi is here, but torch sees no GPU. {OTHER_BUILD}")
     if not re.fullmatch(r"cpu|mps|cuda(:\d{1,9})?", name):
-        guess = did_you_mean(name, ["auto", "cpu", "cuda", "mps", *CARDS])
-        raise InputError(f"--device {requested} is unknown. {guess}Use cpu, cuda, cuda:N or mps.")
+        raise InputError(
+            f"--device {requested} is unknown. Use cpu, cuda, cuda:N or mps, or with --dry-run "
+            f"one of {', '.join(CARDS)}."
+        )
     # A launcher may show each process a card of its own, which all of them then call cuda:0.
     has_own_card = "CUDA_VISIBLE_DEVICES" in os.environ and torch.cuda.device_count() == 1
     if name == "cuda":

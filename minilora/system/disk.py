@@ -83,9 +83,7 @@ def guess_encoding(data: bytes, path: Path) -> str:
         exclude_encodings=ESCAPE_BASED,
     )
     encoding = found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
-    if encoding.startswith(("utf-16", "utf-32")):
-        note(f"{path} is read as {encoding}. If that is wrong, give --encoding.")
-    elif not encoding.startswith("utf-8") and not data.isascii():
+    if not encoding.startswith("utf-8") and not data.isascii():
         # Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart.
         line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         sample = data.lstrip(bytes(range(128)))[:100].decode(encoding, "replace")

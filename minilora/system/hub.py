@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors, snapshot_download
 from tqdm import tqdm
 
 from minilora.errors import InputError, did_you_mean
-from minilora.system.disk import read_json
+from minilora.models.stream import weight_files
 from minilora.system.terminal import note
 
 # fmt: off
@@ -24,8 +24,11 @@ LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 CAUSES: dict[type, str] = {
     errors.GatedRepoError: f"it is gated. Accept its terms on its Hub page, then {LOG_IN}",
     errors.RepositoryNotFoundError: f"it does not exist or is private. Check the name, or {LOG_IN}",
-    errors.RevisionNotFoundError: "it has no revision {revision!r}. Give another --revision",
+    errors.RevisionNotFoundError: "it has no such revision. Give another --revision",
 }
+OTHER_REMEDY = (
+    f"Check the connection, HF_HUB_OFFLINE, any proxy and the free disk space, or {LOG_IN}"
+)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 ALIASES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M",
@@ -109,8 +112,6 @@ def locate(name: str) -> str:
     path = Path(name).expanduser()
     if name.lower() in ALIASES and not (path / "config.json").is_file():
         return ALIASES[name.lower()]
-    if "gguf" in name.lower() and not path.is_dir():
-        raise InputError(f"{name} is GGUF, which cannot be trained. Use the model it came from.")
     if name and path.is_dir():
         return str(path.resolve())
     if HUB_ID.fullmatch(name) and not path.is_file():
@@ -118,7 +119,7 @@ def locate(name: str) -> str:
     raise InputError(
         f"There is no folder {name!r}, and it is not an alias or a Hub id (OWNER/NAME). "
         f"{did_you_mean(name, ALIASES)}Give the folder that holds config.json, or one of the "
-        "aliases in docs/models.md."
+        "aliases in docs/models.md. GGUF cannot be trained."
     )
 
 
@@ -145,7 +146,8 @@ def download(
             note(f"Warning: the Hub is out of reach, and the cache has only some files of {name}.")
             found = error.snapshot_path
         except Exception as error:  # The client lets its HTTP library's own errors through.
-            cause = cause_of(error, revision)
+            its_words = " ".join(str(error.__cause__ or error).split())
+            cause = CAUSES.get(type(error), f"{its_words} {OTHER_REMEDY}")
             raise InputError(f"Cannot get {name}: {cause}. A local copy works too.") from None
         folder = Path(found)
     for file in needed:
@@ -157,15 +159,6 @@ def download(
     return folder
 
 
-def cause_of(error: Exception, revision: str | None) -> str:
-    if type(error) in CAUSES:
-        return CAUSES[type(error)].format(revision=revision)
-    if constants.HF_HUB_OFFLINE:
-        return "it is not in the cache, and HF_HUB_OFFLINE is set. Unset that to download it"
-    cause = " ".join(str(error.__cause__ or error).split())
-    return f"{cause} Check the connection, any proxy and the free disk space, or {LOG_IN}"
-
-
 def download_model(name: str, revision: str | None) -> Path:
     """All but the weights, so that a mistake costs no long download."""
     return download(name, revision, SMALL_FILES, needed=["config.json"])
@@ -174,19 +167,10 @@ def download_model(name: str, revision: str | None) -> Path:
 def download_weights(name: str, revision: str | None) -> Path:
     """One set of weights. Repositories often hold a second copy, so this never takes a pattern."""
     for weights in ("model.safetensors", "pytorch_model.bin"):
-        index = f"{weights}.index.json"
-        folder = download(name, revision, ["config.json", weights, index])
-        if (folder / weights).is_file():
-            return folder
-        if (folder / index).is_file():
-            shards = read_json(folder / index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise InputError(f"{folder / index} has no weight_map. Fetch it again.")
-            return download(name, revision, [], needed=sorted(set(map(str, shards.values()))))
-    raise InputError(
-        f"{name} has no model.safetensors or pytorch_model.bin, nor an index of shards. Give a "
-        "complete model, and offline, one that is in the cache. GGUF cannot be trained."
-    )
+        folder = download(name, revision, ["config.json", weights, f"{weights}.index.json"])
+        if weight_files(folder):
+            return download(name, revision, [], needed=weight_files(folder))
+    return folder  # Whoever reads it says what it lacks.
 
 
 def commit_of(folder: Path) -> str | None:

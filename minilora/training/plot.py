@@ -6,7 +6,6 @@ from html import escape
 from statistics import fmean
 
 Curve = Sequence[tuple[int, float]]  # each step with its value
-COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#666666")
 HEIGHT = 400  # of one panel, which is 720 wide
 LEGEND_LINE = 18
 # The edges of the frame inside a panel.
@@ -24,15 +23,13 @@ PICTURE = (
 POLYLINE = (
     '<marker id="dot{index}" overflow="visible"><circle r="1" fill="{colour}"/></marker>'
     '<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5" '
-    'stroke-dasharray="{dashes}" style="marker: url(#dot{index})"/>'
+    'style="marker: url(#dot{index})"/>'
 )
 
 
 def ticks(low: float, high: float, least_gap: float) -> list[float]:
-    """A few round values that span `low` to `high`."""
-    wanted = max((high - low) / 6, least_gap)
-    unit = 10 ** math.floor(math.log10(wanted))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if wanted <= 1.001 * unit * factor)
+    """A few multiples of a power of two, which span `low` to `high`."""
+    gap = 2 ** math.ceil(math.log2(max((high - low) / 8, least_gap)))
     first = math.floor(low / gap)
     last = max(first + 1, math.ceil(high / gap))
     return [gap * number for number in range(first, last + 1)]
@@ -44,7 +41,8 @@ def label(x: float, y: float, text: str, anchor: str = "middle", colour: str = "
 
 
 def colour_of(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
+    """Steps of the golden angle keep any number of hues apart."""
+    return f"hsl({205 + 137 * index}, 75%, 40%)"
 
 
 def thinned(curve: Curve, most: int = 400) -> Curve:
@@ -72,11 +70,10 @@ def panel(title: str, curves: list[Curve]) -> str:
         svg += label(x_of(step), 373, f"{step:,.0f}")
     for value in value_ticks:
         svg += f'<path d="M{LEFT} {y_of(value)}H{RIGHT}" stroke="#ddd"/>'
-        svg += label(52, y_of(value) + 4, f"{value:g}", "end")
+        svg += label(52, y_of(value) + 4, f"{value:.4g}", "end")
     for index, curve in enumerate(curves):
         line = " ".join(f"{x_of(step)},{y_of(value)}" for step, value in curve)
-        dashes = 4 * (index // len(COLOURS))  # They tell curves apart once the colours are used up.
-        svg += POLYLINE.format(index=index, points=line, colour=colour_of(index), dashes=dashes)
+        svg += POLYLINE.format(index=index, points=line, colour=colour_of(index))
     return svg
 
 
