@@ -10,22 +10,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minilora.errors import InputError, RunFailed, did_you_mean
+from minilora.errors import InputError, RunFailed
 from minilora.options import config
 from minilora.options.config import (
     OPTIONS,
     STORED_ONLY,
     Config,
     check_all,
-    checked,
     flag,
     options_of,
+    parsed,
     shown_default,
     words_of,
 )
 from minilora.options.toml_file import with_flags
 from minilora.system.disk import Json
-from minilora.system.terminal import guarded_streams, note, printable, script_flags
+from minilora.system.terminal import did_you_mean, guarded_streams, note, printable, script_flags
 
 # What each command does, an example, and the options that --help lists first.
 COMMANDS = {
@@ -163,7 +163,9 @@ def add_flag(group: argparse._ArgumentGroup, name: str, is_listed: bool) -> None
 def parse(program: str, command: str, arguments: list[str]) -> Json:
     """The checked settings that the user gave for this command."""
     if command not in COMMANDS:
-        raise InputError(f"{command!r} is not a command. One comes first: {', '.join(COMMANDS)}.")
+        raise InputError(
+            f"{command!r} is not a command. A command comes first: {', '.join(COMMANDS)}."
+        )
     found, rest = parser_for(program, command).parse_known_args(arguments)
     own = options_of(command)
     for word in rest:
@@ -171,8 +173,8 @@ def parse(program: str, command: str, arguments: list[str]) -> Json:
             unknown = word.partition("=")[0]
             guess = did_you_mean(unknown, map(flag, own))
             raise InputError(f"{unknown} is not a flag. {guess}--help lists them.")
-        checked("output", word, "An argument")  # It must be a path.
-    given = {name: checked(name, value, flag(name)) for name, value in vars(found).items()}
+        parsed("output", word, "An argument")  # It must be a path.
+    given = {name: parsed(name, value, flag(name)) for name, value in vars(found).items()}
     if command == "compare":
         given["runs"] = rest
     elif rest:

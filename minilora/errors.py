@@ -1,8 +1,7 @@
 """The two kinds of error that reach a user as a message, and never as a traceback."""
 
-import difflib
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,13 +16,6 @@ class RunFailed(RuntimeError):
 
 class WriteFailed(RunFailed):
     """The disk did not take a file."""
-
-
-def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """A sentence with a space after it, for a near miss. A far one would only mislead."""
-    spellings = {option.strip("-{}").lower(): option for option in valid}
-    close = difflib.get_close_matches(name.strip("-{}").lower()[:200], spellings, n=1, cutoff=0.7)
-    return f"Did you mean {spellings[close[0]]}? " if close else ""
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def test_train_is_the_command(train, model, data, at_step):
         ({"layer": torch.nn.Linear}, "subclass of minilora.LoRALinear"),
         ({"objective": minilora.Objective}, "Give an instance"),
         ({"optimizer": torch.optim.SGD}, "a function that takes"),
-        ({"optimizer": "adam"}, "Did you mean adamw"),
+        ({"optimizer": "adam"}, "must be adamw or"),
         ({"family": "qwen2"}, "Give a class"),
     ],
 )

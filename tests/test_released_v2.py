@@ -6,6 +6,7 @@ The files and figures in `stored/v2` never change.
 import json
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 import tiny
@@ -77,4 +78,5 @@ def test_going_on_from_it_holds_out_the_same_rows(cli, tmp_path):
 
 def test_with_other_data_its_settings_get_todays_rules(cli, refused):
     assert "'mood'" in refused("train", "rows/run.toml", data="rows.jsonl", output="new")
-    assert "by a hash" in cli("preview", "rows/run.toml", data="chats.jsonl").err
+    cli("train", "rows/run.toml", data="chats.jsonl", output="new", steps=1)
+    assert "# old_split is not set" in Path("new/run.toml").read_text()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from minilora.chat.checks import check_answer, check_prompt, holds
+from minilora.chat.checks import check_answer, check_asked, holds
 from minilora.chat.conversation import Conversation, Remarks, Turn
 from minilora.chat.format import Format
 from minilora.chat.messages import Block, Style
@@ -95,7 +95,7 @@ def mark_answers(
             prompts.append(hash(prompt))
 
     # Some templates write the system text only before certain answers, so any prompt will do.
-    check_prompt(turns[:last], "".join(piece for text in texts for piece in text.pieces[::2]))
+    check_asked(turns[:last], "".join(piece for text in texts for piece in text.pieces[::2]))
     if turns[-1].role != "assistant" and not is_cut:
         rendered = render(messages, False)
     if texts and rendered.startswith(covered):

@@ -26,7 +26,7 @@ PLAIN = r"""{%- for m in messages %}
 {%- endfor %}
 {{- '\n\n### Assistant:\n' if add_generation_prompt else '' }}"""
 # It goes before another template, and rewrites a chat with tools as one with only text in it.
-TOOLS = Path(__file__).with_name("tools.jinja")
+TOOLS_TEMPLATE = Path(__file__).with_name("tools.jinja")
 
 SPACE = "{{- ' ' }}"
 SPACE_UNLESS = "{{- '' if messages[0].content.startswith((%s)) else ' ' }}"
@@ -57,7 +57,7 @@ def with_tools(source: str, tokenizer: Tokenizer) -> str:
     return (
         f"{{%- set has_system_turns = {literal(has_system_turns)} %}}\n"
         f"{{%- set takes_parts = {literal(style.parts)} %}}\n"
-        f"{TOOLS.read_text('utf-8')}{source}"
+        f"{TOOLS_TEMPLATE.read_text('utf-8')}{source}"
     )
 
 

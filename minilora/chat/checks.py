@@ -29,7 +29,7 @@ def check_places(
         raise InputError(f"it has tools, and this chat template has no place for them. {USE_TOOLS}")
 
 
-def check_prompt(turns: list[Turn], prompt: str) -> None:
+def check_asked(turns: list[Turn], prompt: str) -> None:
     for turn in turns:
         if turn.role != "assistant" and not holds(prompt, turn.text, []):
             raise left_out(f"a {turn.role} turn", turn.text)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from minilora.chat.checks import check_places, check_prompt
+from minilora.chat.checks import check_asked, check_places
 from minilora.chat.conversation import Conversation, Remarks, Shared, Turn, map_leaves
 from minilora.chat.jinja import ChatTemplate
 from minilora.chat.messages import ANSWER, INLINE, QUESTION, THINK, THOUGHT, TOOLS, find_style
-from minilora.chat.tokenizer import BREAK, Tokenizer, broken
+from minilora.chat.tokenizer import BREAK, NEVER, Tokenizer, broken
 from minilora.errors import InputError
 from minilora.system.disk import Json
 
@@ -68,7 +68,9 @@ class Format:
         self.ends = [text for text in spellings if text in tokenizer.special]
         # Data made for a base model ends in its EOS, which its chat model no longer calls that.
         spelt = self.ends + [text for text in tokenizer.special if re.search("end_?of_?text", text)]
-        self.spelt_ends = (*spelt, *map(tokenizer.escape, spelt))
+        # A regex cannot work back from a text's end, so this one is for the text reversed.
+        backwards = [re.escape(end[::-1]) for end in (*spelt, *map(tokenizer.escape, spelt))]
+        self.spelt_ends = re.compile(rf"(?:\s*+(?:{'|'.join(backwards) or NEVER}))*+")
 
     def prepare(self, chat: Conversation, remarks: Remarks) -> Conversation:
         """The chat with its system turn and tools, and its reasoning where this template has it."""
@@ -110,10 +112,7 @@ class Format:
         return self.one_bos(self.style.render(messages, tools, invite, thinking))
 
     def one_bos(self, text: str) -> str:
-        bos = self.tokenizer.bos
-        while bos and text.startswith(bos * 2):
-            text = text.removeprefix(bos)
-        return text
+        return re.sub(rf"\A({re.escape(self.tokenizer.bos)})++", r"\1", text)
 
     def with_bos(self, text: str) -> str:
         """A plain text after BOS, such that it gets the tokens that it would get alone."""
@@ -123,10 +122,7 @@ class Format:
 
     def without_end(self, text: str) -> str:
         """`text`, less the end tokens that it spells at its own end."""
-        while text.rstrip().endswith(self.spelt_ends):
-            text = text.rstrip()
-            text = text.removesuffix(next(filter(text.endswith, self.spelt_ends)))
-        return text
+        return self.spelt_ends.sub("", text[::-1], count=1)[::-1]
 
     def with_end(self, text: str) -> str:
         """A plain text that ends in one end token: its own, or else EOS."""
@@ -150,7 +146,7 @@ class Format:
         chat = self.prepare(chat, [])
         messages = self.style.messages(chat.turns)
         prompt = self.render(messages, True, chat.tools, self.shared.thinking)
-        check_prompt(chat.turns, prompt)
+        check_asked(chat.turns, prompt)
         return self.tokenizer.encode(prompt)
 
     @property

@@ -29,7 +29,11 @@ class Block(NamedTuple):
 
 
 THINK = Block("<think>", "</think>", "\n\n")
-BLOCKS = (THINK, Block("<|channel>thought", "<channel|>", ""), Block("[THINK]", "[/THINK]", ""))
+KNOWN_BLOCKS = (
+    THINK,
+    Block("<|channel>thought", "<channel|>", ""),
+    Block("[THINK]", "[/THINK]", ""),
+)
 # Reasoning goes in one of these fields of the message, or else in one of two other ways.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 INLINE = "inline"  # in its content
@@ -150,8 +154,8 @@ def content_style(template: ChatTemplate) -> Style:
 
 def with_reasoning(plain: Style) -> Style:
     source = plain.template.source
-    blocks = [block for block in BLOCKS if block.opener in source]
-    blocks += [block for block in BLOCKS if block.closer in source]
+    blocks = [block for block in KNOWN_BLOCKS if block.opener in source]
+    blocks += [block for block in KNOWN_BLOCKS if block.closer in source]
     block = blocks[0] if blocks else None
 
     # A hybrid model's prompt closes the block at once, unless thinking is switched on.

@@ -24,7 +24,7 @@ from minilora.system.disk import Json, optional_json, read_json, read_text, writ
 BREAK = "\ufdd0\ufdd1"
 NEVER = "(?!)"  # a regex that matches nothing
 USUAL_TOKEN = 6  # A token seldom has more characters than this, on average.
-MARGIN = 64  # tokens. A cut changes only the last few before it.
+SPARE_TOKENS = 64  # tokens. A cut changes only the last few before it.
 TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -120,7 +120,7 @@ class Tokenizer:
 
     def room(self, text: str, max_length: int) -> int:
         """How many characters of `text` are enough to give its first `max_length` tokens."""
-        enough = max_length + MARGIN
+        enough = max_length + SPARE_TOKENS
         length = USUAL_TOKEN * enough
         while length < len(text) and len(self.encode(text[:length])) <= enough:
             length *= 2

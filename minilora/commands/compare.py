@@ -98,6 +98,5 @@ def picture(runs: dict[str, Json]) -> str:
     panels = {}
     for figure in dict.fromkeys(name for curves in held_out for name in curves):
         panels[f"held-out {figure}"] = [curves.get(figure, []) for curves in held_out]
-    if not all(held_out):
-        panels["training loss"] = [curve(history, "loss") for history in histories]
+    panels["training loss"] = [curve(history, "loss") for history in histories]
     return curves_svg(panels, list(runs))

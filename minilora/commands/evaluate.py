@@ -23,7 +23,6 @@ from minilora.data.files import HELD_OUT, TO_SCORE
 from minilora.errors import InputError, RunFailed
 from minilora.files.adapter import adapter_fingerprints
 from minilora.files.folder import claim_file, write_file
-from minilora.files.record import plugin_name
 from minilora.options.config import STORED_ONLY, TEMPLATES, Config
 from minilora.options.plugins import Plugins
 from minilora.options.sources import absolute, resolve
@@ -49,17 +48,19 @@ from minilora.training.dpo import pair_sums
 from minilora.training.loop import finite_or_none
 from minilora.training.passes import BEST_PASS, largest_useful_pass
 
+# fmt: off
 # An adapter records its format itself. These are the other settings that decide a run's rows.
 ROW_SETTINGS = (
-    *("data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding"),
-    *("max_length", "train_on", "objective", "beta", "ignore_columns", *STORED_ONLY),
-    *("metric", "max_new_tokens"),
+    "data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding",
+    "max_length", "train_on", "objective", "beta", "ignore_columns", "metric", "max_new_tokens",
+    *STORED_ONLY,
 )
 # A whole model has these built into its chat template, where they cannot read a row's columns.
 FORMAT_SETTINGS = (
-    *("model", "revision", "tokenizer", "add_tokens", *TEMPLATES),
-    *("system", "chat_template", "answer_after", "trust_special_tokens"),
+    "model", "revision", "tokenizer", "add_tokens", "system", "chat_template", "answer_after",
+    "trust_special_tokens", *TEMPLATES,
 )
+# fmt: on
 LARGEST_LOSS = 700  # Above this, the perplexity is beyond a float.
 WORST_SHOWN = 5
 LONGEST_TEXT = 200
@@ -91,7 +92,6 @@ def evaluate(given: Json, plugins: Plugins) -> None:
         totals = {"loss": pair_loss, **sums}
         figures = {name: total.item() / len(examples) for name, total in totals.items()}
     elif plugins.objective:
-        chose("objective", plugin_name(plugins.objective), "a plug-in, so there is no perplexity")
         plugins.objective.start(loaded)
         figures = evaluate_means(loaded.model, plugins.objective, examples, micro_tokens)
     else:

@@ -28,8 +28,8 @@ def preview(config: Config, plugins: Plugins) -> None:
         print(marked(example, description.tokenizer))
     lengths = sorted(data.whole.lengths())
     print(
-        f"\nAn example has from {lengths[0]:,} to {lengths[-1]:,} tokens. Half have at most "
-        f"{lengths[len(lengths) // 2]:,}, and 95% at most {lengths[len(lengths) * 19 // 20]:,}."
+        f"\nHalf of the examples have at most {lengths[len(lengths) // 2]:,} tokens, and 95% at "
+        f"most {lengths[len(lengths) * 19 // 20]:,}. The longest has {lengths[-1]:,}."
     )
 
 

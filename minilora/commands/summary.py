@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -138,8 +139,8 @@ def print_summary(
     weights = (f"--{option}", best_folder)
     if data.held_out:
         print(printable(f"See the worst rows:\n  {command_line('evaluate', *weights)}"))
-    command = command_line("generate", *weights, "--prompt", "Hello.")
-    print(printable(f"Try it, with a prompt of your own:\n  {command}"))
+    command = command_line("generate", *weights, "--prompt", "Your question")
+    print(printable(f"Try it:\n  {command}"))
 
 
 def change(name: str, before: float | None, after: float) -> str:
@@ -153,8 +154,8 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
     """
     config = loaded.description.config
     given = {"adapter": config.adapter} if config.adapter else {"model": config.model}
-    run = past_run(config.adapter or config.model)
-    found = None
+    run: Any = past_run(config.adapter or config.model)
+    found: Any = None
     if run:
         try:
             with redirect_stderr(io.StringIO()):  # It would read as if of this run's rows.
@@ -163,7 +164,6 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
             note("The earlier run has no held-out rows that can be found, to score them again.")
     if not all(world.gather(bool(found))):  # Another machine may not have the files.
         return {}
-    assert run and found
     description, examples = found
     now = {}
     had_own_objective = "objective" in run["stored"].get("plugins", ())

@@ -11,6 +11,8 @@ from .device import on_device, rounded_up
 class Cache:
     """It takes the place of Rows. The first pass reads the prompts, and each later one a token."""
 
+    start = 0  # the position of each row's first stored token
+
     def __init__(self, prompts: list[list[int]], capacity: int, device: torch.device) -> None:
         self.ids, rows = flatten(prompts, device)  # what the next pass is to read
         self.unread: Rows | None = rows  # the prompts, until they have been read
@@ -24,7 +26,7 @@ class Cache:
 
     @property
     def positions(self) -> Tensor:
-        return self.places
+        return self.start + self.places
 
     def advance(self, tokens: dict[int, int]) -> None:
         """Give each of these rows its next token, and forget the other rows."""

@@ -14,13 +14,14 @@ from huggingface_hub import list_repo_files, metadata_load
 
 from minilora.data.rows import listed
 from minilora.errors import InputError
+from minilora.system.disk import as_list
 from minilora.system.hub import download
 from minilora.system.terminal import note
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 HUB = "hf://datasets/"
 PROSE = (".txt", ".md", ".markdown")
-KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".markdown", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".markdown", ".parquet")
 HIDDEN = re.compile(r"(^|/)(\.|__)")
 NOT_DATA = re.compile(
     r"""(^|/) (\. | __ | (
@@ -51,7 +52,7 @@ def kind_of(name: str) -> str:
 
 
 def is_data(name: str) -> bool:
-    return kind_of(name) in KINDS
+    return kind_of(name) in SUFFIXES
 
 
 def is_named_for(name: str, words: str) -> bool:
@@ -91,8 +92,8 @@ def announce(chosen: list[str], names: list[str], source: str, split: Split) -> 
     left = sorted(filterfalse(HIDDEN.search, set(names) - set(chosen)))
     if not chosen:
         raise InputError(
-            f"{source} has no {split.name} file of a known kind {KINDS}. It holds {listed(left)}. "
-            "Name the file itself, or convert it."
+            f"{source} has no {split.name} file of a known kind {SUFFIXES}. It holds "
+            f"{listed(left)}. Name the file itself, or convert it."
         )
     note(f"From {source}: {', '.join(chosen)}" + (f" (not {listed(left)})" if left else ""))
 
@@ -114,7 +115,7 @@ def find_files(sources: Sequence[str], split: Split, find_results: FindResults) 
         elif is_data(source):
             files[source] = path
         else:
-            raise InputError(f"{source} is not a known kind of file. Use one of {KINDS}.")
+            raise InputError(f"{source} is not a known kind of file. Use one of {SUFFIXES}.")
     return files
 
 
@@ -191,10 +192,6 @@ def read_configs(repo: str, revision: str) -> dict[str, dict[str, list[str]]]:
                 entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
                 splits.setdefault(str(entry["split"]), []).extend(map(str, as_list(entry["path"])))
     return configs
-
-
-def as_list(value: object) -> list:
-    return value if isinstance(value, list) else [value]
 
 
 def declared_files(

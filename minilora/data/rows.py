@@ -112,7 +112,7 @@ class RowTemplate:
             raise InputError(f"The template {text!r} names no column. Add a {{column}}.")
 
     def cells(self, row: Row) -> list[str]:
-        return [as_text(look_up(row, keys)) if keys else "" for _, keys in self.segments]
+        return [as_text(cell_at(row, keys)) if keys else "" for _, keys in self.segments]
 
     def fill(self, row: Row, escape: Callable[[str], str]) -> str:
         """Empty if all its cells are. Only they are escaped: the rest may spell special tokens."""
@@ -147,7 +147,7 @@ class Templates(NamedTuple):
     text: RowTemplate | None
 
 
-def look_up(row: Row, keys: list[str]) -> Any:
+def cell_at(row: Row, keys: list[str]) -> Any:
     value = row.get(column(keys[0]))
     for key in keys[1:]:
         if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):

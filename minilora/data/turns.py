@@ -19,7 +19,7 @@ THOUGHT_THEN_CALL = re.compile(r"(\s*<think>.*?</think>)?(.*)", re.DOTALL)
 
 
 def read_turns(value: Any, name: str) -> list[Turn]:
-    items = as_list(value, name)
+    items = list_in(value, name)
     turns: list[Turn] = []
     for item in items[:MAX_TURNS]:
         if plain := read_plain_turn(item):
@@ -46,7 +46,7 @@ def read_plain_turn(item: Any) -> Turn | None:
     return Turn(role, text) if role != "call" and isinstance(text, str) else None
 
 
-def as_list(cell: Any, name: str) -> list[Any]:
+def list_in(cell: Any, name: str) -> list[Any]:
     value = parse_cell(cell)
     if isinstance(value, list):
         return value
@@ -57,7 +57,7 @@ def as_list(cell: Any, name: str) -> list[Any]:
 
 def one_or_several(cell: Any, name: str) -> list[Any]:
     value = parse_cell(cell)
-    return [value] if isinstance(value, dict) else list(map(parse_cell, as_list(value, name)))
+    return [value] if isinstance(value, dict) else list(map(parse_cell, list_in(value, name)))
 
 
 def pop_first(fields: Json, names: tuple[str, ...]) -> Any:

@@ -12,7 +12,6 @@ every key that any of them needs, and a mask hides from each those of the other 
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minilora.core.attention import AttentionPattern, Rows
+from minilora.core.device import on_device
 
 TILE = 128  # how many queries our own kernel takes at once
 MASKED_TILE = 512  # the same for torch's kernels
@@ -45,15 +45,6 @@ class Tile:
     def is_whole_row(self) -> bool:
         return len(self.paths) == 1 and self.queries == len(self.keys)
 
-    def key_ranges(self) -> list[slice]:
-        """Keys lie in a few unbroken ranges, which are quicker to copy than single slots."""
-        ranges = []
-        numbered = enumerate(sorted(self.keys))
-        for _, pairs in groupby(numbered, key=lambda pair: pair[1] - pair[0]):
-            slots = [slot for _, slot in pairs]
-            ranges.append(slice(slots[0], slots[-1] + 1))
-        return ranges
-
     def unseen(self) -> Tensor:
         """[queries, last keys]: which keys are hidden. Every query sees the keys before these."""
         keys = sorted(self.keys)
@@ -75,15 +66,8 @@ class KernelCall(NamedTuple):
     """A tile as a kernel takes it."""
 
     queries: slice
-    keys: list[slice]
-    mask: Tensor | None  # None for a whole row, which is plainly causal
-
-
-def gather(x: Tensor, keys: list[slice]) -> Tensor:
-    """[heads, slots, head_dim] -> [heads, keys, head_dim]."""
-    if len(keys) == 1:
-        return x[:, keys[0]]
-    return torch.cat([x[:, some] for some in keys], dim=1)
+    keys: Tensor  # their slots
+    mask: Any  # torch's kernels need none for a whole row, which is plainly causal.
 
 
 def mostly_shared(paths: list[list[int]]) -> bool:
@@ -163,8 +147,8 @@ class TiledRows(Rows):
         outputs = []
         for queries, keys, mask in self.calls[entry]:
             tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
-            tile_k = gather(k.transpose(0, 1), keys)[None]  # [1, kv_heads, keys, head_dim]
-            tile_v = gather(v.transpose(0, 1), keys)[None]
+            tile_k = k.index_select(0, keys).transpose(0, 1)[None]  # [1, kv_heads, keys, head_dim]
+            tile_v = v.index_select(0, keys).transpose(0, 1)[None]
             out = self.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
             outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
         out = torch.cat(outputs)
@@ -176,14 +160,13 @@ def plan_calls(
 ) -> list[KernelCall]:
     calls = []
     for tile in cut_tiles(rows.paths, own_kernel, start):
-        keys = tile.key_ranges()
+        keys = on_device(sorted(tile.keys), rows.positions.device)
         mask = None
         if own_kernel:
             mask = torch.where(tile.unseen(), -torch.inf, 0)  # [queries, last keys]
         elif not tile.is_whole_row:
-            positions = rows.positions[None]  # [1, slots]
-            key_positions = gather(positions, keys)[0]
-            mask = pattern.mask(positions[:, tile.start : tile.end], key_positions, dtype)
+            queries = rows.positions[None, tile.start : tile.end]  # [1, queries]
+            mask = pattern.mask(queries, rows.positions[keys], dtype)
             # A Mac could read the copy's source after it has been freed, unless we wait.
             unseen = tile.unseen().to(mask.device, non_blocking=mask.is_cuda)
             mask[..., -unseen.shape[1] :].masked_fill_(unseen, -torch.inf)
@@ -205,8 +188,6 @@ class TiledAttention(torch.autograd.Function):
         result = q.new_empty(q.shape)
         out = by_kv_head(result, kv_heads)
         q = by_kv_head(q, kv_heads)
-        k = k.transpose(0, 1)  # [kv_heads, slots, d]
-        v = v.transpose(0, 1)
         kept = []
         for call in calls:
             tile = q[:, :, call.queries]  # [kv_heads, group, queries, d]
@@ -220,7 +201,7 @@ class TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *kept = ctx.saved_tensors
-        kv_heads, _, head_dim = k.shape
+        _, kv_heads, head_dim = k.shape
         result = grad.new_empty(grad.shape)
         grad_q = by_kv_head(result, kv_heads)
         grad = by_kv_head(grad, kv_heads)
@@ -237,11 +218,11 @@ class TiledAttention(torch.autograd.Function):
             grad_weights = grad_out @ unbroken(v, call).mT
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             grad_q[:, :, call.queries] = (grad_scores @ keys).view_as(tile)
-            add_to_keys(grad_k, call.keys, grad_scores.mT @ queries)
-            add_to_keys(grad_v, call.keys, weights.mT @ grad_out)
+            grad_k.index_add_(0, call.keys, (grad_scores.mT @ queries).transpose(0, 1).float())
+            grad_v.index_add_(0, call.keys, (weights.mT @ grad_out).transpose(0, 1).float())
         result *= head_dim**-0.5
         grad_k *= head_dim**-0.5
-        return result, grad_k.transpose(0, 1).to(k.dtype), grad_v.transpose(0, 1).to(v.dtype), None
+        return result, grad_k.to(k.dtype), grad_v.to(v.dtype), None
 
 
 def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -254,22 +235,14 @@ def stacked(tile: Tensor) -> Tensor:
 
 
 def unbroken(x: Tensor, call: KernelCall) -> Tensor:
-    """A product copies an operand that has gaps, and that is slowest when it is transposed."""
-    return gather(x, call.keys).contiguous()  # [kv_heads, keys, d]
+    """[slots, kv_heads, d] -> a tile's keys or values, with no gaps to slow a product down."""
+    return x.index_select(0, call.keys).transpose(0, 1).contiguous()  # [kv_heads, keys, d]
 
 
 def tile_weights(queries: Tensor, keys: Tensor, call: KernelCall) -> Tensor:
-    assert call.mask is not None
     count, masked_keys = call.mask.shape
     # Scores are fp32. In Qwen 2 they run into the thousands, where bf16 has steps of 8 and more.
     scaled = keys.float() * keys.shape[-1] ** -0.5
     scores = queries.float() @ scaled.mT  # [kv_heads, group * queries, keys]
     scores.unflatten(1, (-1, count))[..., -masked_keys:].add_(call.mask)
     return scores.softmax(dim=-1).to(keys.dtype)
-
-
-def add_to_keys(total: Tensor, keys: list[slice], values: Tensor) -> None:
-    """The reverse of gather()."""
-    sizes = [some.stop - some.start for some in keys]
-    for some, piece in zip(keys, values.split(sizes, dim=1), strict=True):
-        total[:, some].add_(piece)

@@ -234,10 +234,6 @@ class CacheAfterPrefix(Cache):
         self.unread = RowsAfterPrefix(share_prefixes(prompts)[1], device, slots)
         self.unread.prefix = prefix
 
-    @property
-    def positions(self) -> Tensor:
-        return self.places + self.start
-
     def attend_to_stored(
         self, pattern: AttentionPattern, layer: int, q: Tensor, stored: Tensor
     ) -> Tensor:

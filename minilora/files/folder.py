@@ -23,7 +23,7 @@ import filelock
 from minilora.errors import InputError, reading
 from minilora.files import names
 from minilora.files.record import FORMAT_VERSION, check_version
-from minilora.files.unlisted import PREDICTIONS, holds, is_marked, recognise
+from minilora.files.unlisted import PREDICTIONS, has_mark, is_marked, recognise
 from minilora.system import disk
 from minilora.system.terminal import chose, note, uninterrupted
 
@@ -322,7 +322,7 @@ def finish_last_save(name: str | Path) -> None:
     """For a command that is about to read a folder, which may be the best/ of a run."""
     path = Path(name).expanduser().resolve()
     for folder in (path.parent, path):
-        if holds(folder / names.LIST, '"source": "'):
+        if has_mark(folder / names.LIST, '"source": "'):
             with hold(folder):
                 pass
 
@@ -416,7 +416,7 @@ def results_among(files: Iterable[Path]) -> set[Path]:
     """Those of `files` that belong to a run, an adapter or a merge, or that `evaluate` wrote."""
     files = set(files)
     marks = (names.LIST, names.SETTINGS, names.RECORD)
-    results = {file for file in files if holds(file, PREDICTIONS)}
+    results = {file for file in files if has_mark(file, PREDICTIONS)}
     for path in {file.parent for file in files if file.name in marks}:
         listed, incoming, _ = read_list(path)
         results.update(path / name for name in [*listed, *incoming, names.LIST])
@@ -433,7 +433,7 @@ def claim_file(name: str, flag: str, overwrite: bool) -> Path:
             f"{flag} is {name!r}, which is not a file, or belongs to a run or a model. "
             "Give another name."
         )
-    is_in_use = exists and path.stat().st_size and not holds(digest_file(path), digest(path))
+    is_in_use = exists and path.stat().st_size and not has_mark(digest_file(path), digest(path))
     if is_in_use and not overwrite:
         raise InputError(
             f"{flag} is {name}, which holds something else, or was edited since it was written. "

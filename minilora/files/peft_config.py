@@ -74,7 +74,7 @@ def read_adapter_config(folder: Path) -> Json:
     config: Json = DEFAULTS | stored
     for key, value in config.items():
         if value not in ALLOWED.get(key, [value]):
-            raise unsupported(folder, key, value)
+            raise unsupported(folder, {key: value})
         if key in TYPES and type(value) not in TYPES[key]:
             raise InputError(
                 f"{path}: {key} cannot be {repr(value)[:80]}. Fix or restore the file."
@@ -82,9 +82,9 @@ def read_adapter_config(folder: Path) -> Json:
     return config
 
 
-def unsupported(folder: Path, key: str, value: object) -> InputError:
+def unsupported(folder: Path, settings: Json) -> InputError:
     return InputError(
-        f"{folder / 'adapter_config.json'}: {key} = {value!r} is not supported. Merge this adapter "
+        f"{folder / 'adapter_config.json'}: {settings} is not supported. Merge this adapter "
         "with PEFT, and give the result as --model."
     )
 
@@ -158,8 +158,7 @@ def choose_layer(
             if given is not None:
                 chose("layer", built_in.__name__, f"as stored, so {given.__name__} is not used")
             return built_in, True
-    key = min(variant.keys() - {"use_dora"} or variant)
-    raise unsupported(folder, key, variant[key])
+    raise unsupported(folder, variant)
 
 
 def is_stored_as(layer: type[LoRALinear], config: Json) -> bool:
@@ -176,8 +175,8 @@ def selected_paths(model: Decoder, config: Json) -> list[str]:
     if isinstance(layers, int):
         layers = [layers]
     linears = [*linear_paths(model), "lm_head"]
-    targeted = matching("target_modules", targets, linears)
-    excluded = matching("exclude_modules", config.get("exclude_modules"), linears)
+    targeted = named_paths("target_modules", targets, linears)
+    excluded = named_paths("exclude_modules", config.get("exclude_modules"), linears)
     paths = []
     for path in linears:
         # A whole path among the targets counts whichever layer it is in.
@@ -188,7 +187,7 @@ def selected_paths(model: Decoder, config: Json) -> list[str]:
     return paths
 
 
-def matching(setting: str, names: str | list[str] | None, paths: list[str]) -> set[str]:
+def named_paths(setting: str, names: str | list[str] | None, paths: list[str]) -> set[str]:
     """A list holds the endings of paths, and a string is a regex."""
     if names == "all-linear":
         return set(paths) - {"lm_head"}

@@ -37,7 +37,7 @@ NO_EVALUATION = r'\A\{"step": 1, "loss": '
 NO_LORA = r'(?m)^targets = \["none"\]'
 
 
-def holds(file: Path, mark: str) -> bool:
+def has_mark(file: Path, mark: str) -> bool:
     """Whether the file is there, and the pattern `mark` is found near its start."""
     try:
         if file.name == names.SETTINGS:  # people edit this one, so read it as the commands do
@@ -52,7 +52,7 @@ def holds(file: Path, mark: str) -> bool:
 
 def is_marked(folder: Path, name: str) -> bool:
     """Whether a working file looks as a run writes it. Edits to it leave it so."""
-    return holds(folder / name, WORKING_MARKS.get(name, ""))
+    return has_mark(folder / name, WORKING_MARKS.get(name, ""))
 
 
 def is_run(folder: Path) -> bool:
@@ -60,18 +60,18 @@ def is_run(folder: Path) -> bool:
     has_checkpoint = is_marked(folder, names.CHECKPOINT)
     if is_marked(folder, names.SETTINGS):
         return has_checkpoint or is_marked(folder, names.METRICS)
-    return has_checkpoint and holds(folder / names.RECORD, WRITTEN_RECORD)
+    return has_checkpoint and has_mark(folder / names.RECORD, WRITTEN_RECORD)
 
 
-def weight_files(folder: Path, whole_model: bool) -> list[str]:
+def result_files(folder: Path, whole_model: bool) -> list[str]:
     """The names of the adapter in `folder`, or of the model if its run trained without LoRA."""
-    own_tokenizer = holds(folder / "tokenizer_config.json", WRITTEN_TOKENIZER)
+    own_tokenizer = has_mark(folder / "tokenizer_config.json", WRITTEN_TOKENIZER)
     record = folder / names.RECORD
-    found: list[str] = [names.CARD] if holds(folder / names.CARD, WRITTEN_CARD) else []
-    if holds(record, WRITTEN_RECORD):
+    found: list[str] = [names.CARD] if has_mark(folder / names.CARD, WRITTEN_CARD) else []
+    if has_mark(record, WRITTEN_RECORD):
         template = folder / names.TEMPLATE
         crc = template.is_file() and zlib.crc32(template.read_bytes())
-        if holds(record, f'"template_crc": {crc},'):
+        if has_mark(record, f'"template_crc": {crc},'):
             found.append(names.TEMPLATE)
         # With a model in the folder too, the tokenizer may be that of a merge copied in there.
         if own_tokenizer and not any(folder.glob("model.safetensors*")):
@@ -86,10 +86,10 @@ def weight_files(folder: Path, whole_model: bool) -> list[str]:
 def recognise(folder: Path) -> list[str]:
     """The names that are minilora's in `folder`, if files have them."""
     if not is_run(folder):
-        return weight_files(folder, whole_model=False)
-    whole_model = holds(folder / names.SETTINGS, NO_LORA)
+        return result_files(folder, whole_model=False)
+    whole_model = has_mark(folder / names.SETTINGS, NO_LORA)
     found = [name for name in names.WORKING_FILES if is_marked(folder, name)]
-    found += [names.BEST_RECORD, *weight_files(folder, whole_model)]
-    if not holds(folder / names.METRICS, NO_EVALUATION):  # Such a run never wrote a best/.
-        found += [f"best/{name}" for name in weight_files(folder / names.BEST, whole_model)]
+    found += [names.BEST_RECORD, *result_files(folder, whole_model)]
+    if not has_mark(folder / names.METRICS, NO_EVALUATION):  # Such a run never wrote a best/.
+        found += [f"best/{name}" for name in result_files(folder / names.BEST, whole_model)]
     return found

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from minilora.errors import InputError, did_you_mean
-from minilora.system.disk import HALF, Json
+from minilora.errors import InputError
+from minilora.system.disk import HALF, Json, as_list
+from minilora.system.terminal import did_you_mean
 
 # The commands that an option belongs to. ALL are those that take a model.
 ALL = "train evaluate generate preview merge"
@@ -25,10 +26,6 @@ Parser = Callable[[Any], Any]
 
 class MustBe(Exception):
     """A parser's refusal. It says what would have been right."""
-
-
-def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def word(value: Any) -> str:
@@ -296,7 +293,7 @@ def shown_default(name: str) -> str:
     return "" if default is None or default is False else " ".join(map(str, as_list(default)))
 
 
-def checked(name: str, value: Any, where: str) -> Any:
+def parsed(name: str, value: Any, where: str) -> Any:
     words = words_of(name)
     try:
         return value if value in words else OPTIONS[name].metadata["parse"](value)
@@ -314,5 +311,5 @@ def check_all(values: Json, source: object, allowed: Sequence[str] = tuple(OPTIO
             guess = did_you_mean(name, allowed)
             raise InputError(f"{source} does not take {key}. {guess}It takes {', '.join(allowed)}.")
         if value is not None:
-            settings[name] = checked(name, value, f"{source}: {key}")
+            settings[name] = parsed(name, value, f"{source}: {key}")
     return settings

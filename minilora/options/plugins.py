@@ -12,8 +12,8 @@ from minilora.errors import InputError
 from minilora.files.peft_config import KNOWN, stated_settings
 from minilora.files.record import plugin_name
 from minilora.models.load import Family
-from minilora.options.config import OPTIONS, as_list
-from minilora.system.disk import Json
+from minilora.options.config import OPTIONS
+from minilora.system.disk import Json, as_list
 from minilora.training.objective import Objective
 
 MakeOptimizer = Callable[[dict[str, nn.Parameter], float], torch.optim.Optimizer]

@@ -13,24 +13,26 @@ from minilora.files import names
 from minilora.files.folder import finish_last_save, unfinished_run
 from minilora.files.peft_config import read_adapter_config
 from minilora.files.record import read_record
-from minilora.options.config import TEMPLATES, Config, as_list, check_all, flag
+from minilora.options.config import TEMPLATES, Config, check_all, flag
 from minilora.options.toml_file import read_toml
-from minilora.system.disk import Json
+from minilora.system.disk import Json, as_list
 from minilora.system.hub import HUB_ID, commit_of, download, locate
 from minilora.system.terminal import chose
 
 SAMPLE_SETTINGS = {"epochs": 1, "batch_size": 8, "warmup": 0.1}
+# fmt: off
 BESIDE_AN_ADAPTER = (
-    *(names.RECORD, names.FORMAT, names.TEMPLATE, *names.TOKENIZER_FILES),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    names.RECORD, names.FORMAT, names.TEMPLATE, *names.TOKENIZER_FILES,
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
 )
 # An adapter may come from anyone. So its record says how its model is loaded and prompted, and
 # never what a command trains on, writes or reports to.
 LOADING_OPTIONS = (
-    *("model", "revision", "tokenizer", "quant", "dtype", "attention", *TEMPLATES, "system"),
-    *("chat_template", "train_on", "max_length", "answer_after", "trust_special_tokens"),
+    "model", "revision", "tokenizer", "quant", "dtype", "attention", *TEMPLATES, "system",
+    "chat_template", "train_on", "max_length", "answer_after", "trust_special_tokens",
     "ignore_columns",
 )
+# fmt: on
 
 
 def resolve(given: Json, training: bool = False, objective: object = None) -> Config:
@@ -156,13 +158,12 @@ def absolute(path: str) -> str:
 
 def with_absolute_paths(config: Config) -> Config:
     """The same settings, in a form that means the same from any folder."""
-
     template = config.chat_template
+    if template and template not in NAMED_FORMATS:
+        template = absolute(template)
     return replace(
         config,
-        chat_template=absolute(template)
-        if template and template not in NAMED_FORMATS
-        else template,
+        chat_template=template,
         data=tuple(map(absolute, config.data)),
         eval_data=tuple(map(absolute, config.eval_data)),
     )

@@ -170,8 +170,9 @@ def set_compute(
     chose("compute", DTYPE_NAMES[model.dtype], reason)
     chose("quant", config.quant, "of the frozen linears, by --quant, the adapter or the model")
     if config.quant == "w8a8":
-        has_vnni = device.kind == "cpu" and has_int8(torch.device("cpu"))
-        is_int8 = has_vnni or device.capability >= (8, 0)
+        is_int8 = device.capability >= (8, 0)
+        if device.kind == "cpu":
+            is_int8 = has_int8(torch.device("cpu"))
         reason = "int8 products need a CPU with AVX-512 VNNI, or a GPU of capability 8.0"
         chose("products", "int8" if is_int8 else "dequantised", reason)
     kernel, reason = fast.set_attention(model, device, model.needs_mask(longest), config.attention)

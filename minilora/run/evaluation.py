@@ -1,9 +1,9 @@
 """Losses and scores over a set of examples. They do not depend on how the set is batched."""
 
-import sys
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +18,6 @@ from minilora.models.decoder import Decoder, evaluating
 from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling
 from minilora.run.describe import Description
 from minilora.run.loaded import Completion, Loaded
-from minilora.run.log import QUIET_SECONDS
 from minilora.run.metrics import Answer, Metric, choose_metrics, last_number
 from minilora.system.disk import Json
 from minilora.system.terminal import chose, note
@@ -31,17 +30,15 @@ LONGEST_COUNTED = 2**18  # characters of a reference
 
 
 def progress_bar(items: Iterable[T], text: str, total: int, world: World = ALONE) -> Iterable[T]:
-    """It appears only if the wait is long, and with no terminal it is seldom redrawn."""
-    interval = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
-    return tqdm(
-        items, text, total, leave=False, mininterval=interval, delay=3, disable=not world.first
-    )
+    """It appears only if the wait is long."""
+    return tqdm(items, text, total, leave=False, mininterval=3, delay=3, disable=not world.first)
 
 
 def some_at_a_time(examples: Sequence[Group], world: World = ALONE) -> Iterator[list[Group]]:
-    starts = range(0, len(examples), GROUPS_AT_ONCE)
-    for start in progress_bar(starts, "evaluating", len(starts), world):
-        yield [examples[index] for index in range(len(examples))[start : start + GROUPS_AT_ONCE]]
+    rest = iter(examples)
+    count = math.ceil(len(examples) / GROUPS_AT_ONCE)
+    for _ in progress_bar(range(count), "evaluating", count, world):
+        yield list(islice(rest, GROUPS_AT_ONCE))
 
 
 @torch.no_grad()

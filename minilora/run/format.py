@@ -32,15 +32,14 @@ def choose_tokenizer(
 ) -> tuple[Tokenizer, range, bool]:
     """The tokenizer, its ids that are new to the base in `folder`, and whether it differs."""
     other = None
+    # A tokenizer beside one of our adapters may be that of a merge, or the user's.
+    may_bring_one = record.get("brings_tokenizer", True)
     if config.tokenizer:
         chose("tokenizer", config.tokenizer, "set by --tokenizer")
         other = download(config.tokenizer, None, SMALL_FILES)
-    elif config.adapter and has_tokenizer(Path(config.adapter)):
-        if record.get("brings_tokenizer", True):
-            chose("tokenizer", config.adapter, "the adapter brings its own")
-            other = Path(config.adapter)
-        else:
-            chose("tokenizer", "the model's", "the adapter was trained with it")
+    elif config.adapter and may_bring_one and has_tokenizer(Path(config.adapter)):
+        chose("tokenizer", config.adapter, "the adapter brings its own")
+        other = Path(config.adapter)
     tokenizer = load_tokenizer(other or folder)
     if not other and not config.add_tokens:
         return tokenizer, range(0), False
@@ -112,8 +111,6 @@ def choose_format(
     training: bool,
 ) -> Format:
     """For data of these `shapes`, or for a live chat. `record` is the adapter's minilora.json."""
-    if config.answer_after and shapes and not any(shape.text for shape in shapes):
-        note("--answer-after is not used, since these rows are not plain text.")
     source, reason = choose_template(config, tokenizer, shapes, chatting, training)
     note(f"format        {reason}")
 

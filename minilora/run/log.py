@@ -87,8 +87,8 @@ def open_log(
         step = record["step"]
         history.append(record)
         folder.append(names.METRICS, json.dumps(record) + "\n")
-        known = [key for key in record if key != "step" and record[key] is not None]
-        track({key: record[key] for key in known}, step)
+        known = {key: value for key, value in record.items() if key != "step" and value is not None}
+        track(known, step)
         if "eval_loss" in record:
             text = f"held-out {figures_text(held_out_figures([record], step))}"
         elif "skipped" in record:

@@ -33,10 +33,12 @@ LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))"
 CHINESE = re.compile("[\u3400-\u9fff]")
 OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")  # Thai, kana, ...
 # Results have these keys already, so a function cannot be logged under them.
+# fmt: off
 TAKEN = (
-    *("loss", "perplexity", "token_accuracy", "trained_tokens", "reward_accuracy", "reward_margin"),
-    *("prompt", "reference", "response", "skipped_rows", "cut_rows"),
+    "loss", "perplexity", "token_accuracy", "trained_tokens", "reward_accuracy", "reward_margin",
+    "prompt", "reference", "response", "skipped_rows", "cut_rows",
 )
+# fmt: on
 
 
 class Answer(NamedTuple):

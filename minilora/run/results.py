@@ -21,7 +21,7 @@ from minilora.run.loaded import Loaded
 from minilora.run.log import figures_text, held_out_figures
 from minilora.system.disk import Json, read_json, read_text, write_json, write_text
 
-CARD = """---
+CARD_TEXT = """---
 pipeline_tag: text-generation
 library_name: {library}
 {base_line}---
@@ -35,10 +35,12 @@ Trained with minilora. Try it with `minilora generate {option} FOLDER`.
 {table}
 """
 # The settings that a card lists. It is meant for the Hub, so it holds no path.
+# fmt: off
 ON_THE_CARD = (
-    *("objective", "rank", "alpha", "dropout", "targets", "layers", "unfreeze", "quant"),
-    *("optimizer", "lr", "schedule", "batch_size"),
+    "objective", "rank", "alpha", "dropout", "targets", "layers", "unfreeze", "quant", "optimizer",
+    "lr", "schedule", "batch_size",
 )
+# fmt: on
 # All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.
 MARKUP = re.compile(r"[^\w .,:;%()/=+'-]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -120,17 +122,19 @@ def model_card(loaded: Loaded, progress: Json) -> str:
         "Held out": figures_text(held_out_figures(history, step)),
     }
     library = "minilora" if needs_its_class(layers) else "peft"
-    return CARD.format(
+    return CARD_TEXT.format(
         library=library if layers else "transformers",
         base_line="" if is_local else f"base_model: {base}\n",
         title="A LoRA adapter for" if layers else "A fine-tune of",
-        base=as_text(base),
+        base=without_markup(base),
         option="--adapter" if layers else "--model",
-        table="\n".join(f"| {name} | {as_text(value)} |" for name, value in facts.items() if value),
+        table="\n".join(
+            f"| {name} | {without_markup(value)} |" for name, value in facts.items() if value
+        ),
     )
 
 
-def as_text(value: object) -> str:
+def without_markup(value: object) -> str:
     if isinstance(value, list | tuple):
         value = ", ".join(map(str, value))
     return MARKUP.sub(lambda found: f"&#{ord(found[0])};", str(value))

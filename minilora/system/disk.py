@@ -83,7 +83,9 @@ def guess_encoding(data: bytes, path: Path) -> str:
         exclude_encodings=ESCAPE_BASED,
     )
     encoding = found["encoding"] or "utf-8"  # It has no answer for ASCII with terminal escapes.
-    if not encoding.startswith("utf-8") and not data.isascii():
+    if encoding.startswith(("utf-16", "utf-32")):
+        note(f"{path} is read as {encoding}. If that is wrong, give --encoding.")
+    elif not encoding.startswith("utf-8") and not data.isascii():
         # Damaged UTF-8 looks like a legacy code page, and only a reader can tell the two apart.
         line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         sample = data.lstrip(bytes(range(128)))[:100].decode(encoding, "replace")
@@ -130,6 +132,11 @@ def read_json(path: Path) -> Json:
 def optional_json(path: Path) -> Json:
     """It is empty if there is no such file."""
     return read_json(path) if path.is_file() else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    """Where a setting takes a list, one value may stand alone."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def sync(path: Path) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from huggingface_hub import constants, errors, snapshot_download
 from tqdm import tqdm
 
-from minilora.errors import InputError, did_you_mean
+from minilora.errors import InputError
 from minilora.models.stream import weight_files
-from minilora.system.terminal import note
+from minilora.system.terminal import did_you_mean, note
 
 # fmt: off
 SMALL_FILES = (
@@ -148,7 +148,9 @@ def download(
         except Exception as error:  # The client lets its HTTP library's own errors through.
             its_words = " ".join(str(error.__cause__ or error).split())
             cause = CAUSES.get(type(error), f"{its_words} {OTHER_REMEDY}")
-            raise InputError(f"Cannot get {name}: {cause}. A local copy works too.") from None
+            raise InputError(
+                f"Cannot get {name} at {revision or 'main'}: {cause}. A local copy works too."
+            ) from None
         folder = Path(found)
     for file in needed:
         if not (folder / file).is_file():

@@ -1,12 +1,13 @@
 """What passes between a command and its terminal: notes, the output streams, and stop signals."""
 
+import difflib
 import errno
 import os
 import re
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import (
     AbstractContextManager,
     contextmanager,
@@ -45,6 +46,12 @@ def note(text: str) -> None:
 def chose(what: str, value: object, reason: str) -> None:
     """Tells of an automatic choice."""
     note(f"{what:<14}{value} ({reason})")
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence with a space after it, for a near miss. A far one would only mislead."""
+    close = difflib.get_close_matches(name.lower()[:200], valid, cutoff=0.75)
+    return f"Did you mean {close[0]}? " if close else ""
 
 
 def command_line(name: str, *arguments: object) -> str:

@@ -9,7 +9,7 @@ Curve = Sequence[tuple[int, float]]  # each step with its value
 HEIGHT = 400  # of one panel, which is 720 wide
 LEGEND_LINE = 18
 # The edges of the frame inside a panel.
-LEFT = 60
+LEFT = 90
 RIGHT = 700
 TOP = 40
 BOTTOM = 355
@@ -65,12 +65,12 @@ def panel(title: str, curves: list[Curve]) -> str:
     def y_of(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
-    svg = label(LEFT, 22, title, "start") + label(380, 392, "step")
+    svg = label(LEFT, 22, title, "start") + label(395, 392, "step")
     for step in step_ticks:
         svg += label(x_of(step), 373, f"{step:,.0f}")
     for value in value_ticks:
         svg += f'<path d="M{LEFT} {y_of(value)}H{RIGHT}" stroke="#ddd"/>'
-        svg += label(52, y_of(value) + 4, f"{value:.4g}", "end")
+        svg += label(82, y_of(value) + 4, f"{value:g}", "end")
     for index, curve in enumerate(curves):
         line = " ".join(f"{x_of(step)},{y_of(value)}" for step, value in curve)
         svg += POLYLINE.format(index=index, points=line, colour=colour_of(index))

@@ -20,7 +20,8 @@ def test_the_table_and_the_picture(cli, train, tmp_path):
         assert row[:6] == [run.name, *settings, "4", "4", f"{best:.5g}"] and float(row[7]) > 0.1
     assert "on the same held-out rows" in result.err and "Warning" not in result.err
     picture = ElementTree.parse("both.svg")
-    assert [len(line.get("points").split()) for line in picture.findall(".//{*}polyline")] == [3, 3]
+    points = [len(line.get("points").split()) for line in picture.findall(".//{*}polyline")]
+    assert points == [3, 3, 4, 4]  # held out, and then in training
     assert slow.name in [text.text for text in picture.findall("{*}text")]
     assert tiny.contents(tmp_path).items() > before.items()
 

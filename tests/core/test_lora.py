@@ -102,7 +102,7 @@ def test_add_lora_refuses_bad_numbers(numbers):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        ({"targets": ["q_proj", "v_prj"]}, "Did you mean v_proj? Valid: all-linear, down_proj"),
+        ({"targets": ["q_proj", "v_prj"]}, "v_prj matches nothing in this model. Valid:"),
         ({"targets": ["proj"]}, "proj matches nothing"),
         ({"targets": ["query_key_value"]}, "q_proj"),
         ({"targets": ["none", "q_proj"]}, "stands alone"),
@@ -114,7 +114,7 @@ def test_add_lora_refuses_bad_numbers(numbers):
         ({"layers": "first"}, "'first'"),
         ({"layers": "0", "targets": "none", "unfreeze": "all"}, "any of the targets"),
         ({"layers": "0", "targets": "1.mlp.up_proj"}, "--layers has 0, but no layer"),
-        ({"unfreeze": ["embed_token"]}, "Did you mean embed_tokens?"),
+        ({"unfreeze": ["embed_token"]}, "embed_tokens, "),
         ({"unfreeze": ["all"]}, "--targets none --unfreeze all"),
         ({"unfreeze": ["all"], "targets": "none", "quant": "nf4"}, "--quant none"),
     ],

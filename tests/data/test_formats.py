@@ -1,7 +1,6 @@
 """Tools, first tokens, and the format that an adapter hands on to `generate` and to later runs."""
 
 import json
-import shlex
 
 import chats
 import pytest
@@ -58,12 +57,6 @@ def prompt_of(example):
     return example.ids[: example.trained.index(True)]
 
 
-def try_it(train):
-    """The arguments of the printed command, as a shell would pass them."""
-    words = shlex.split(train.last.out.partition("Try it:")[2])
-    return words[words.index("--adapter") :]
-
-
 def flights(count):
     return [
         chat(system("Fly."), user(f"To {n}"), assistant(None, tool_calls=[call({"town": "a"})]))
@@ -83,7 +76,7 @@ def test_shared_tools_and_system_reach_every_way_to_generate(
     run = train(model=folder, data=data, chat_template="tools", steps=1)
     expected = prompt_of(preview(data, model=folder, chat_template="tools")[0])
     assert "Tells the weather" in chats.decode(folder, expected)
-    assert fed(*try_it(train)) == expected
+    assert fed(adapter=run, prompt="To 0") == expected
     bare = tiny.write_rows(tmp_path / "bare.jsonl", [{"question": "To 0"}])
     assert fed(adapter=run, data=bare) == expected
     other = chats.decode(folder, fed(adapter=run, prompt="To 0", system="Walk."))
@@ -196,7 +189,8 @@ def test_answer_after(model, train, preview, fed, tmp_path):
     ]
     assert "for --answer-after (row 3)" in preview.last.err and "2 skipped" in preview.last.err
     run = train(data=data, answer_after="\\nA:", steps=1)
-    assert fed(*try_it(train)) == fed(adapter=run, data=data, max_rows=1) == prompt_of(found[0])
+    typed = fed(adapter=run, prompt="Q: a\nA: b\nQ: c\nA:")
+    assert typed == fed(adapter=run, data=data, max_rows=1) == prompt_of(found[0])
 
 
 def test_trusted_special_tokens_are_tokens_also_in_generation(model, train, preview, fed, tmp_path):
@@ -263,3 +257,12 @@ def test_smollm2_learns_to_call_tools(smollm2, cli, tmp_path):
     answer = cli("generate", adapter="run", prompt="Weather in Paris?").out.strip()
     made = json.loads(answer.removeprefix("<tool_call>").removesuffix("</tool_call>"))
     assert made == {"name": "forecast", "arguments": {"town": "Paris"}}
+
+
+def test_many_spelt_ends_and_starts_count_as_one(preview):
+    """Taking them off one at a time would copy the text for each."""
+    clean = preview([{"text": "Say yes"}])
+    assert preview([{"text": "<s>" * 300_000 + "Say yes" + "</s> " * 300_000}]) == preview(
+        [{"text": "<s>Say yes</s>"}]
+    )
+    assert clean[0].ids[-1] == preview([{"text": "Say yes</s>\n</s>"}])[0].ids[-1]

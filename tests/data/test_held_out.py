@@ -91,5 +91,5 @@ def test_preview_marks_and_counts(cli, model, tmp_path):
     rows = [{"prompt": "Say ", "completion": text} for text in ("yes", "yes", "a much longer one")]
     data, held = (tiny.write_rows(tmp_path / f"{n}.jsonl", rows[:n]) for n in (3, 1))
     result = cli("preview", model=model(), data=data, eval_data=held)
-    assert "<s> Say [[yes</s>]]" in result.out and "from 9 to 24 tokens" in result.out
+    assert "<s> Say [[yes</s>]]" in result.out and "The longest has 24" in result.out
     assert "1 duplicates" in result.err and "2 like them in --data" in result.err

@@ -128,7 +128,7 @@ def test_a_few_rows_take_bitsandbytes_fused_product(monkeypatch, kind, width, fu
     with torch.no_grad(), Kernels() as traced:
         found = layer(x)
     torch.testing.assert_close(found, x @ weight.T + layer.bias, atol=1e-4, rtol=0)
-    assert ([call[0] for call in traced.calls] == ["gemm_4bit", "add_"]) == fused
+    assert ([call[0] for call in traced.calls] == ["gemm_4bit", "add"]) == fused
 
 
 def test_int8_is_rebuilt_in_one_kernel_to_the_same_bits(monkeypatch):

@@ -53,7 +53,6 @@ def test_an_int8_kernel_is_used_only_if_it_gives_the_right_sums(monkeypatch):
         raise RuntimeError("not supported")
 
     monkeypatch.setattr(layers, "has_int8", lambda _: True)
-    monkeypatch.setattr(layers, "takes_unsigned", lambda: False)
     kernels_and_verdicts = [
         (lambda a, b: a.int() @ b.int(), True),
         (lambda a, b: a.int() @ b.flatten().sort().values.view(b.shape).int(), False),

@@ -80,7 +80,7 @@ def test_an_older_bin_adapter_loads(model, tmp_path):
 def test_other_maths_is_refused_by_name(model, refused, tmp_path, change):
     tiny.peft_adapter(tmp_path, model())
     tiny.edit_json(tmp_path / "adapter_config.json", **change)
-    named = "lora_magnitude_vector is missing" if "use_dora" in change else f"{min(change)} = "
+    named = "lora_magnitude_vector is missing" if "use_dora" in change else f"{change} is not"
     assert named in refused("generate", adapter=tmp_path, prompt="a")
 
 

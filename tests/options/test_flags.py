@@ -15,7 +15,7 @@ COMMANDS = ["train", "evaluate", "compare", "generate", "merge", "preview"]
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("trian", "Did you mean train?"),
+        ("trian", "'trian' is not a command"),
         ("train --modle x", "Did you mean --model?"),
         ("train --max_length=5", "Did you mean --max-length?"),
         ("train --model opt125m", "Did you mean opt-125m?"),
@@ -23,7 +23,7 @@ COMMANDS = ["train", "evaluate", "compare", "generate", "merge", "preview"]
         ("train --model me/thing-GGUF", "GGUF"),
         ("train opt-125m", "follows no flag"),
         ("train", "Add --model"),
-        ("train --quant nf44", "Did you mean nf4?"),
+        ("train --quant nf44", "or nf4 or"),
         ("train --rank 0", "--rank is '0'. It must be a whole number from 1 to 4,096"),
         ("train --rank 1.5", "whole number"),
         ("train --lr nan", "--lr is 'nan'"),

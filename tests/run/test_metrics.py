@@ -118,7 +118,7 @@ def test_mistakes_are_named(monkeypatch):
     def loss(responses, references):
         return [1.0]
 
-    with pytest.raises(InputError, match="Did you mean bleu"):
+    with pytest.raises(InputError, match="Valid: exact, number, bleu"):
         choose_metrics(["BLEU"])
     for twins in ([loss], [lambda a, b: 0, lambda a, b: 1]):
         with pytest.raises(InputError, match="__name__"):

@@ -165,7 +165,6 @@ def test_extra_parameters_train_and_are_saved_small_in_a_form_that_peft_refuses(
     plugins = {"layer": Gated}
     start = load_file(train(lr=0, plugins=plugins) / WEIGHTS)
     run = train(plugins=plugins)
-    assert "planned as plain LoRA" in train.last.err  # Its constructor calls .item().
     saved = load_file(run / WEIGHTS)
     moved = {name.split("_proj.")[1] for name in saved if not torch.equal(saved[name], start[name])}
     assert moved == {"lora_B", "gate.weight", "gate.bias", "strength"}
@@ -275,7 +274,7 @@ def test_the_schedule_scales_each_groups_own_rate(train):
     run = train(plugins={"optimizer": make}, schedule="linear", warmup=2, steps=4, weight_decay=0.1)
     assert rates == [[0.005, 0.25], [0.01, 0.5], [0.01, 0.5], [0.005, 0.25]]
     assert tiny.losses(run, "lr") == [0.005, 0.01, 0.01, 0.005]
-    assert "leaves out some tensors" in train.last.err and "--weight-decay is not" in train.last.err
+    assert "--weight-decay is not" in train.last.err
 
 
 class Faulty(minilora.Objective):
@@ -298,7 +297,7 @@ class NoReturn(minilora.LoRALinear):
         ({"objective": Faulty(lambda losses: (losses.sum(), {"lr": 1}))}, {}, "logs 'lr'"),
         ({"objective": dpo.DPO()}, {}, "row 1: the objective needs the column 'chosen'"),
         ({"optimizer": lambda named, lr: None}, {}, "must return a torch.optim"),
-        ({"optimizer": lambda named, lr: torch.optim.SGD([torch.ones(1)])}, {}, "not given"),
+        ({"optimizer": lambda named, lr: torch.optim.SGD([torch.ones(1)])}, {}, "was given"),
         ({"optimizer": lora_plus.lora_plus}, {"optimizer": "lion"}, "Drop one"),
         ({"layer": NoReturn}, {}, "must return the weight"),
         (

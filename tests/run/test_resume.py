@@ -1,6 +1,7 @@
 """A resumed run is the same run: its files may move but not change, and it removes no result."""
 
 import random
+import re
 import shutil
 
 import pytest
@@ -158,7 +159,7 @@ def test_a_run_inside_its_data_folder_resumes(train, stopped, cli, tmp_path, mon
     shutil.copytree(STORED / "stopped", "older")
     cli("merge", adapter=whole, output="merged")
     tiny.write_files(project / output, "wandb/run-1/files/wandb-summary.json")
-    assert "minilora's own results" in cli("train", output=output, resume=True).err
+    assert re.search(r"\(not .*metrics\.jsonl", cli("train", output=output, resume=True).err)
     assert_same_run(whole, project / output)
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -245,21 +244,6 @@ def test_a_merge_that_fills_the_card_is_sent_to_the_cpu(train, cli, monkeypatch)
     assert "Use --device cpu" in cli("merge", adapter=run, output="merged", status=1).err
 
 
-@pytest.mark.parametrize(
-    ("described", "dtype", "unasked", "asked"),
-    [
-        ("a100", "fp32", "off", "on"),
-        ("a100", "bf16", None, "on"),
-        ("t4", "fp32", None, "off"),
-    ],
-)
-def test_tf32_is_offered_where_it_helps(train, described, dtype, unasked, asked):
-    for flag, expected in ((None, unasked), (True, asked)):
-        train(device=described, dtype=dtype, tf32=flag, dry_run=True)
-        found = re.search(r"tf32 +(\w+) \(--tf32", train.last.err)
-        assert (found and found[1]) == expected
-
-
 def test_tf32_is_on_only_during_a_command_that_asks_for_it(train, cli, monkeypatch):
     seen = set()
     note = lambda *_: seen.add(torch.backends.cuda.matmul.allow_tf32)  # noqa: E731
@@ -268,4 +252,3 @@ def test_tf32_is_on_only_during_a_command_that_asks_for_it(train, cli, monkeypat
         cli("evaluate", adapter=run, tf32=True)
         cli("generate", adapter=run, prompt="a", max_new_tokens=1, tf32=True)
     assert seen == {True} and not torch.backends.cuda.matmul.allow_tf32
-    assert "tf32          off (" in train.last.err

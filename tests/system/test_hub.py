@@ -140,17 +140,17 @@ def test_only_what_is_needed_is_fetched_and_the_cache_serves_offline(hub):
     assert hub.run(whole)[0][0] == 0 and hub.fetched[5:] == ["model.safetensors"]
     cached, absent = hub.run(whole, "train --model opt-125m", HF_HUB_OFFLINE="1")
     assert cached[0] == 0 and absent[0] == 2
-    assert "facebook/opt-125m: it is not in the cache, and HF_HUB_OFFLINE is set" in absent[1]
+    assert re.search("facebook/opt-125m at main: .*cached.*HF_HUB_OFFLINE", absent[1])
     hub.shutdown(), hub.server_close()
     assert hub.run(whole)[0][0] == 0  # and with no network at all
 
 
 def test_each_refusal_names_the_repo_and_its_real_cause(hub):
     causes = {
-        "me/gated": "me/gated: it is gated",
-        "me/blocked": "me/blocked: 403 Forbidden",
-        "me/absent": "me/absent: it does not exist",
-        "me/tiny --revision v9": "no revision 'v9'",
+        "me/gated": "me/gated at main: it is gated",
+        "me/blocked": "me/blocked at main: 403 Forbidden",
+        "me/absent": "me/absent at main: it does not exist",
+        "me/tiny --revision v9": "me/tiny at v9: it has no such revision",
         "me/tiny --data hf://datasets/me/set/x.csv": "me/set has no x.csv",
     }
     results = hub.run(*(f"train --model {name}" for name in causes))
@@ -283,7 +283,7 @@ def test_a_data_set_is_read_from_the_cache_offline_unless_a_shard_is_missing(hub
     online = previews(hub, *sources, f"part/{shards[0]}")
     *offline, part, never = previews(hub, *sources, "part", "set", HF_HUB_OFFLINE="1")
     assert offline == online[:2] == [shards, ["x/train.jsonl"]]
-    assert "Only some of the 2 files" in part and "not in the cache" in never
+    assert "Only some of the 2 files" in part and "HF_HUB_OFFLINE" in never
 
 
 def test_a_revision_may_have_slashes(hub):
@@ -291,7 +291,7 @@ def test_a_revision_may_have_slashes(hub):
     ways = ("try/this", "try/this/d/train.jsonl", "try%2Fthis/d", "try/that")
     *found, absent = previews(hub, *(f"branch@{way}" for way in ways))
     assert found == [["d/train.jsonl"]] * 3
-    assert "no revision 'try/that'" in absent
+    assert "at try/that: it has no such revision" in absent
 
 
 def test_aliases_in_any_case():
@@ -326,4 +326,4 @@ def test_an_adapter_loads_from_the_hub_with_its_format_and_tokens(hub, train, da
     assert remote[0] == trained[0] == merged[0] == 0
     assert remote[1].rpartition("attention")[2] == local[1].rpartition("attention")[2]
     assert tiny.contents("merged")["tokenizer.model"] == b"pieces"
-    assert missing[0] == 2 and "me/absent: it does not exist" in missing[1]
+    assert missing[0] == 2 and "me/absent at main: it does not exist" in missing[1]
