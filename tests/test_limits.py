@@ -173,7 +173,8 @@ def test_deep_nesting_in_settings(copy, refused, tmp_path, depth):
 
 @pytest.mark.parametrize("flag", ["model", "adapter", "data", "output", "chat_template"])
 def test_a_path_that_is_too_long(model, refused, flag):
-    assert "no usable path" in refused("train", **{"model": model(), flag: "new/" + "a" * 300})
+    assert "no usable path" in refused("train", **{"model": model(), flag: "a" * 300})
+    assert "a" * 300 in refused("train", **{"model": model(), flag: "new/sub/" + "a" * 300})
 
 
 def test_too_few_epochs_for_a_step(model, data, refused):

@@ -70,11 +70,10 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     run = past_run(given.get("adapter") or given.get("model"))
     if run and not given.get("data"):
         description, examples = rows_held_out(run, given, plugins)
-        about = "that the run held out."
+        about = " that the run held out."
     else:
         description, examples = rows_of_data(run, given, plugins)
-        source = "--data" if given.get("data") else "the bundled sample"
-        about = f"of {source}{overlap(run, given, plugins, examples)}"
+        about = overlap(run, given, plugins, examples)
     config = description.config
     path = predictions_path(config)
     scoring = plan_scoring(examples, description)
@@ -120,7 +119,7 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     else:
         print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
     worst = worst_rows(rows, first_metric(scoring))
-    text = f"These are {len(examples):,} rows {about}\n{worst}"
+    text = f"These are {len(examples):,} rows{about}\n{worst}"
     print(printable(text), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
         note("A loss does not show whether answers are right. For that, add --metric exact.")
@@ -282,11 +281,10 @@ def worst_rows(rows: list[tuple[str, Json]], metric: str | None) -> str:
     ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -row[1]["loss"]))
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
     for place, line in ranked[:WORST_SHOWN]:
-        score = f", {metric} {line[metric]:g}" if metric and line[metric] is not None else ""
-        text.append(f"{place}: loss {line['loss']:.2f}{score}")
-        for key in ("prompt", "reference", "response"):
-            if key in line:
-                text.append(f"  {key:<11}{shortened(line[key])!r}")
+        text.append(place)
+        for key, value in line.items():
+            shown = f"{value:.3g}" if isinstance(value, float) else shortened(repr(value))
+            text.append(f"  {key:<11}{shown}")
     return "\n".join(text)
 
 

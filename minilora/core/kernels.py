@@ -33,10 +33,16 @@ def frozen_product(x: Tensor, linear: Any) -> Tensor:  # [..., in_features] -> [
     return FrozenMatmul.apply(x, linear.dense)
 
 
+def add_product(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return y + F.linear(x, weight)
+
+
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
-    return y + bias.to(y.dtype)
+    # Of more dimensions, y may be a view, which autograd does not let us change in place.
+    add = y.add_ if y.ndim == 2 else y.add
+    return add(bias.to(y.dtype))
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import kernels
+
 
 class LoRALinear(nn.Module):
     """base(x) + (alpha / rank) B A x. The base is only called, so it may be dense or quantised."""
@@ -40,8 +42,8 @@ class LoRALinear(nn.Module):
         y = self.base(x)
         x = F.dropout(x, self.dropout, self.training)
         # We cast A and B, not x, because an fp32 copy of x would stay alive until backward.
-        low = F.linear(x, self.lora_A.to(x.dtype))  # [..., rank]
-        return y + F.linear(self.alpha / self.rank * low, self.lora_B.to(x.dtype))
+        low = self.alpha / self.rank * F.linear(x, self.lora_A.to(x.dtype))  # [..., rank]
+        return kernels.add_product(y, low, self.lora_B.to(x.dtype))  # y + low @ B.T
 
     def dense(self) -> Tensor:
         """The merged weight, W + (alpha / rank) B A. It is fp32, for the caller to round once."""

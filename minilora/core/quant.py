@@ -127,7 +127,9 @@ class W8A8Linear(QuantLinear):
         # Steps can underflow in fp16, and the sums of codes would overflow.
         tokens = tokens.float() if x.dtype == torch.float16 else tokens
         y = RotatedMatmul.apply(tokens, self).to(x.dtype)  # [tokens, out_features]
-        return kernels.add_bias(y.view(*x.shape[:-1], self.out_features), self.bias)
+        if x.ndim != 2:  # Adding to a view in place would make autograd copy it.
+            y = y.view(*x.shape[:-1], -1)
+        return kernels.add_bias(y, self.bias)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         rotated = self.packed.float().mul_(self.stored("step")[:, None])

@@ -19,6 +19,7 @@ def swap_in() -> None:
     """For the rest of this process."""
     kernels.matmul = layers.matmul
     kernels.frozen_product = decode.frozen_product
+    kernels.add_product = layers.add_product
     kernels.integer_product = layers.integer_product
     kernels.rms_norm = layers.rms_norm
     kernels.swiglu = layers.swiglu

@@ -3,7 +3,6 @@
 A value from a flag, from a TOML file and from Python goes through the same parser.
 """
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -57,8 +56,6 @@ def path(value: Any) -> str:
     """Even asking whether a bad path exists would raise an error of the system's."""
     try:
         place = Path(text(value)).expanduser()
-        if any(len(os.fsencode(part)) > 255 for part in place.parts):
-            raise ValueError("a name is too long")
         with suppress(FileNotFoundError, NotADirectoryError):
             place.stat()
     except (OSError, ValueError, RuntimeError) as error:

@@ -302,8 +302,6 @@ def check_combination(model: Decoder, description: Description, device: Device) 
             raise InputError("This --optimizer needs a CPU or CUDA. Use adamw.")
     if config.compile and (config.shard or quantised):
         raise InputError("--compile goes with neither --quant nor --shard. Drop one of them.")
-    if plugins.optimizer and config.weight_decay:
-        note("Warning: --weight-decay is not used, since a function makes the optimiser.")
 
 
 def load_base(

@@ -43,7 +43,7 @@ def test_losses_and_token_accuracy_match_transformers(cli, train, model, preview
             for r, x in rows
         ]
     worst = [line for line in result.err.splitlines() if "rows.jsonl, row" in line]
-    assert len(worst) == 5 and f"row {by_row.index(max(by_row)) + 1}:" in worst[0]
+    assert len(worst) == 5 and worst[0].endswith(f"row {by_row.index(max(by_row)) + 1}")
 
 
 def test_scores_and_responses_match_transformers_and_wrong_rows_come_first(
@@ -61,8 +61,9 @@ def test_scores_and_responses_match_transformers_and_wrong_rows_come_first(
     wrong = [n for n, line in enumerate(lines, 1) if line["response"] != line["reference"]]
     assert wrong == [n for n, line in enumerate(lines, 1) if not line["exact"]]
     out = cli("evaluate", **flags).out
-    shown = [line for line in out.splitlines() if ", row " in line]
-    assert 0 < len(wrong) < 5 and all("exact 0" in line for line in shown[: len(wrong)])
+    shown = [int(line.split()[-1]) for line in out.splitlines() if ", row " in line]
+    assert 0 < len(wrong) < 5 and sorted(shown[: len(wrong)]) == wrong
+    assert out.count("  exact      0\n") == len(wrong)
 
 
 @pytest.mark.parametrize("template", ["chatml", "unstable"])
@@ -141,7 +142,7 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
     run = train(**HELD)
     assert "not the rows" in refused("evaluate", adapter=run, system="Other")
     shutil.copytree(run / "best", "shared")
-    assert "bundled sample" in cli("evaluate", adapter="shared", max_rows=2).out
+    assert "bundled sample" in cli("evaluate", adapter="shared", max_rows=2).err
     tiny.write_rows(data, tiny.some_rows(24, seed=1))
     assert "not the rows" in refused("evaluate", adapter=run)
     assert "unknown number" in cli("evaluate", adapter=run, data=data).out
@@ -152,7 +153,7 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
 def test_with_data_it_counts_the_rows_that_were_trained_on(cli, train, data, tmp_path):
     run = train(**HELD)
     result = cli("evaluate", adapter=run, data=data)
-    assert "24 rows of --data, of which 16 are in the run's own training data" in result.out
+    assert "24 rows, of which 16 are in the run's own training data" in result.out
     assert "held-out data" not in result.err
     assert "of which 16 " in cli("evaluate", adapter=run, data=data, system="Be").out
     new = tiny.write_rows(tmp_path / "new.jsonl", tiny.some_rows(30)[24:])

@@ -99,9 +99,9 @@ def kernels_of_a_pass(folder, depth, **settings):
 @pytest.mark.parametrize(
     ("settings", "most"),
     [
-        ({"dtype": "bf16"}, 149),
-        pytest.param({"dtype": "fp16", "quant": "int8"}, 177, marks=pytest.mark.slow),
-        pytest.param({"quant": "nf4"}, 191, marks=pytest.mark.slow),
+        ({"dtype": "bf16"}, 142),
+        pytest.param({"dtype": "fp16", "quant": "int8"}, 170, marks=pytest.mark.slow),
+        pytest.param({"quant": "nf4"}, 184, marks=pytest.mark.slow),
     ],
 )
 def test_a_layer_launches_few_kernels_and_never_waits(tmp_path, monkeypatch, settings, most):
@@ -128,7 +128,7 @@ def test_a_few_rows_take_bitsandbytes_fused_product(monkeypatch, kind, width, fu
     with torch.no_grad(), Kernels() as traced:
         found = layer(x)
     torch.testing.assert_close(found, x @ weight.T + layer.bias, atol=1e-4, rtol=0)
-    assert ([call[0] for call in traced.calls] == ["gemm_4bit", "add"]) == fused
+    assert ([call[0] for call in traced.calls] == ["gemm_4bit", "add_"]) == fused
 
 
 def test_int8_is_rebuilt_in_one_kernel_to_the_same_bits(monkeypatch):

@@ -62,6 +62,18 @@ def test_rms_norm_and_swiglu(either_form, how):
     assert_twins(kernels.swiglu, lambda g, u: g * g.sigmoid() * u, (9, 24), (9, 24), **how)
 
 
+@pytest.mark.parametrize("how", TYPES)
+@pytest.mark.parametrize("tokens", [(9,), (2, 9)])
+def test_add_product(either_form, how, tokens):
+    def found(y, x, weight):
+        return kernels.add_product(y.clone(), x, weight)
+
+    def equation(y, x, weight):
+        return y + torch.einsum("...i,oi->...o", x, weight)
+
+    assert_twins(found, equation, (*tokens, 7), (*tokens, 3), (7, 3), **how)
+
+
 @pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
 @pytest.mark.parametrize("rows", [1, 40, 70])
 def test_frozen_matmul(either_form, monkeypatch, onednn, rows):
@@ -89,7 +101,7 @@ def test_a_padded_product_is_the_same_and_can_be_added_to_in_place(monkeypatch, 
 
 def test_every_form_that_is_swapped_in_has_its_test():
     tested = {"matmul", "frozen_product", "integer_product", "rms_norm", "swiglu"}
-    tested |= {"dequantize_4bit", "chunked_losses", "Rows"}
+    tested |= {"dequantize_4bit", "chunked_losses", "Rows", "add_product"}
     assert {name for _, name in PLAIN} == tested
 
 

@@ -274,7 +274,6 @@ def test_the_schedule_scales_each_groups_own_rate(train):
     run = train(plugins={"optimizer": make}, schedule="linear", warmup=2, steps=4, weight_decay=0.1)
     assert rates == [[0.005, 0.25], [0.01, 0.5], [0.01, 0.5], [0.005, 0.25]]
     assert tiny.losses(run, "lr") == [0.005, 0.01, 0.01, 0.005]
-    assert "--weight-decay is not" in train.last.err
 
 
 class Faulty(minilora.Objective):
