@@ -45,33 +45,29 @@ class Weights:
     """The tensors of some files, by name. Only the one asked for is read."""
 
     def __init__(self, files: list[Path]) -> None:
-        self.open: dict[Path, dict[str, Tensor]] = {}  # at most one .bin file
+        self.open: dict[Path, Any] = {}  # at most one file, since a .bin may be whole in memory
         self.where: dict[str, Path] = {}
         self.checksums: dict[str, bytes] = {}  # taken while each tensor is in memory anyway
         for path in files:
             with reading(path):
-                if path.suffix == ".safetensors":
-                    with safe_open(path, "pt") as file:
-                        self.where |= dict.fromkeys(file.keys(), path)
-                else:
-                    self.where |= dict.fromkeys(self.unpickled(path), path)
+                self.where |= dict.fromkeys(self.opened(path).keys(), path)
 
-    def unpickled(self, path: Path) -> dict[str, Tensor]:
+    def opened(self, path: Path) -> Any:
         if path not in self.open:
             self.open.clear()
-            mapped = zipfile.is_zipfile(path)  # The format of 2020 and before cannot be mapped.
-            self.open[path] = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+            if path.suffix == ".safetensors":
+                self.open[path] = safe_open(path, "pt", backend="pread")
+            else:
+                mapped = zipfile.is_zipfile(path)  # The format of 2020 and before cannot be mapped.
+                self.open[path] = torch.load(path, "cpu", weights_only=True, mmap=mapped)
         return self.open[path]
 
     def __getitem__(self, name: str) -> Tensor:
         """A tensor with memory of its own: one that is mapped keeps its whole file resident."""
         path = self.where[name]
         with reading(path):
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt", backend="pread") as file:
-                    tensor = file.get_tensor(name)
-            else:
-                tensor = self.unpickled(path)[name].clone()
+            file = self.opened(path)
+            tensor = file[name].clone() if isinstance(file, dict) else file.get_tensor(name)
         self.checksums[name] = checksum(tensor)
         return tensor
 

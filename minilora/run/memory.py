@@ -47,6 +47,8 @@ class Footprint:
         quant = str(config.quant)
         self.model = model
         self.kind = kind  # of the device
+        # This comes first, since measuring the layers imports code that LIBRARIES counts.
+        in_use = max(world.gather(resident())) if kind == "cpu" else 0
         self.kept = kept_by_layers(model, master)
         # Backward stops at the first layer that trains, so the layers before it keep nothing.
         self.first_trained = first_trained_layer(model)
@@ -81,7 +83,6 @@ class Footprint:
             scratch += compute * sum(param.numel() for param in trainable(model.lm_head).values())
         if world.sharded:  # One layer is gathered and unpacked, and the next is on its way.
             scratch += 3 * frozen * world.size / layers
-        in_use = max(world.gather(resident())) if kind == "cpu" else 0
         self.fixed = {
             "weights": frozen,
             # the parameter, its gradient, and the fp32 buffer in which processes sum gradients

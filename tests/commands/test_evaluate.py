@@ -142,7 +142,7 @@ def test_other_rows_are_never_called_held_out(cli, train, refused, data, tmp_pat
     run = train(**HELD)
     assert "not the rows" in refused("evaluate", adapter=run, system="Other")
     shutil.copytree(run / "best", "shared")
-    assert "bundled sample" in cli("evaluate", adapter="shared", max_rows=2).err
+    assert "the bundled, model-written sample" in cli("evaluate", adapter="shared", max_rows=2).err
     tiny.write_rows(data, tiny.some_rows(24, seed=1))
     assert "not the rows" in refused("evaluate", adapter=run)
     assert "unknown number" in cli("evaluate", adapter=run, data=data).out
