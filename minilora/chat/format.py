@@ -37,6 +37,8 @@ class Format:
     def __post_init__(self) -> None:
         tokenizer = self.tokenizer
         self.escape = str if self.trusts_special_tokens else tokenizer.escape
+        bos = re.escape(tokenizer.bos) or NEVER
+        self.spare_bos = re.compile(rf"\A(?:{bos}(?={bos}))++")
         self.is_plain_text = self.source.endswith(NO_CHAT_FORMAT)
 
         stops = self.stops
@@ -112,7 +114,7 @@ class Format:
         return self.one_bos(self.style.render(messages, tools, invite, thinking))
 
     def one_bos(self, text: str) -> str:
-        return re.sub(rf"\A({re.escape(self.tokenizer.bos)})++", r"\1", text)
+        return self.spare_bos.sub("", text)
 
     def with_bos(self, text: str) -> str:
         """A plain text after BOS, such that it gets the tokens that it would get alone."""
