@@ -34,7 +34,8 @@ def test_it_trains_qlora_and_shows_the_result(model, monkeypatch, capsys):
     assert "<svg" in shown[0] and "exact" in shown[0]
     before, after = tiny.losses(Path("runs/qlora"), "eval_loss")
     out, err = capsys.readouterr()
-    assert after < before and err.count("nf4 linears") == 2 and "kitchen ->" in out
+    assert after < before and "kitchen ->" in out
+    assert len(re.findall(r"(?m)^quant +nf4 ", err)) == 2
 
 
 def test_it_asks_for_the_url():

@@ -239,7 +239,7 @@ def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
         table = model.get_submodule(path)
         rows = pop_tensor(tensors, path + TOKEN_ROWS, len(ids), unwrapped(table).weight.shape[1])
         sorted_rows = nn.Parameter(rows[torch.tensor(ids).argsort()])
-        model.set_submodule(path, TrainedTokens(table, sorted(ids), sorted_rows))
+        model.set_submodule(path, TrainedTokens(table, sorted(map(int, ids)), sorted_rows))
 
     embedding = model.embedding
     head_is_plain = not isinstance(model.lm_head, LoRALinear | TrainedTokens)

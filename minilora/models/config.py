@@ -14,7 +14,6 @@ LARGEST = {
     "max_position_embeddings": 2**31,
     "sliding_window": 2**31,
 }
-LARGEST_OTHER = 2**22
 
 
 def read_settings(settings_class: type[T], config: ModelConfig) -> T:
@@ -32,13 +31,13 @@ def checked(name: str, value: Any, hint: Any) -> Any:
     if or_none and not value:
         return None
     is_number = type(value) in (int, float)
-    largest = LARGEST.get(name, LARGEST_OTHER)
+    largest = LARGEST.get(name, 2**22)
     is_right, wanted = {
         int: (
             is_number and 1 <= value <= largest and value % 1 == 0,
             f"a whole number from 1 to {largest:,}",
         ),
-        float: (is_number and 0 <= value < 1e30, "a number that is not negative, with no quotes"),
+        float: (is_number and 0 <= value <= 1e15, "a number from 0 to 1e15, with no quotes"),
         bool: (value in (True, False, None), "true or false"),
         str: (isinstance(value, str), "a text"),
     }[kind]

@@ -84,6 +84,19 @@ def test_other_maths_is_refused_by_name(model, refused, tmp_path, change):
     assert named in refused("generate", adapter=tmp_path, prompt="a")
 
 
+def test_an_alpha_that_would_overflow_is_refused(model, refused, tmp_path):
+    tiny.peft_adapter(tmp_path, model())
+    tiny.edit_json(tmp_path / "adapter_config.json", lora_alpha=10**30)
+    assert f"lora_alpha is {10**30}, but" in refused("generate", adapter=tmp_path, prompt="a")
+
+
+@pytest.mark.parametrize("spelt", [1.0, True])
+def test_a_token_id_counts_by_its_value(model, tmp_path, spelt):
+    reference = tiny.peft_adapter(tmp_path, model(TIED), trainable_token_indices=[1])
+    tiny.edit_json(tmp_path / "adapter_config.json", trainable_token_indices=[spelt])
+    tiny.assert_same_logits(tiny.ours(adapter=tmp_path), reference)
+
+
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
