@@ -83,7 +83,11 @@ def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
         try:
             value, end = DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            cause = f"not valid JSON ({error})." if isinstance(error, ValueError) else TOO_DEEP
+            cause = (
+                f"not valid JSON ({error}). Fix or remove the row."
+                if isinstance(error, ValueError)
+                else TOO_DEEP
+            )
             raise InputError(f"{Row(name, number, line).place}: it is {cause}") from None
 
         is_whole_file = number == 1 and not in_array and not NOT_A_GAP.search(text, end)
