@@ -170,8 +170,8 @@ def download_weights(name: str, revision: str | None) -> Path:
     """One set of weights. Repositories often hold a second copy, so this never takes a pattern."""
     for weights in ("model.safetensors", "pytorch_model.bin"):
         folder = download(name, revision, ["config.json", weights, f"{weights}.index.json"])
-        if weight_files(folder):
-            return download(name, revision, [], needed=weight_files(folder))
+        if files := weight_files(folder):
+            return download(name, revision, [], needed=files)
     return folder  # Whoever reads it says what it lacks.
 
 
