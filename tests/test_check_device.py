@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from minilora.core import attention, cache
 from minilora.core.device import Device, card
 from minilora.fast import attention as tiled_attention
-from minilora.fast import layers
+from minilora.fast import four_bit, layers
 from minilora.run import checkpoint
 from minilora.run.memory import BITS
 from minilora.run.processes import choose_device
@@ -70,10 +70,10 @@ def scaled(function, factor=1.01):
 
 FAULTS = {
     "SwiGLU's backward": (layers.SwiGLU, "backward", scaled, "135m fp32 math int8"),
-    "the norm's backward": (layers.Normalise, "backward", scaled, "135m fp32 math int8"),
+    "the norm's backward": (layers.FrozenNorm, "backward", scaled, "135m fp32 math int8"),
     "attention": (tiled_attention.TiledAttention, "backward", scaled, "135m fp32 tiled int8"),
     "dequantising": (
-        layers,
+        four_bit,
         "block_absmax",
         lambda real: lambda layer: 1.2 * real(layer),
         "135m fp32 math nf4",

@@ -132,7 +132,7 @@ def train_in(
         if "weights" in progress:
             restore_state(state, progress)
             note(f"Resuming after step {state.step:,} of {hyper.steps:,}.")
-        tune_allocator(keep_freed=device.kind != "cpu" or "heap" in plan.uses)
+        tune_allocator(keep_freed=device.kind != "cpu" or plan.keeps_freed_memory)
 
         # The loop, which saves as it goes.
         with catching_signals() as signals, offering_to_resume(folder, progress, state):

@@ -38,6 +38,7 @@ class Batch:
     slots: Tensor  # [targets], the slot that predicts each target; one slot can have several
     targets: Tensor  # [targets], example after example
     counts: list[int]  # how many targets each example has
+    examples: Sequence[Example]
 
 
 def share_prefixes(rows: Sequence[list[int]]) -> tuple[list[int], list[list[int]]]:
@@ -87,13 +88,8 @@ def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") 
     for example, path in zip(examples, rows.paths, strict=True):
         slots += compress(path, example.trained[1:])  # Each token predicts the next one.
         targets += compress(example.ids, example.trained)
-    return Batch(
-        ids=ids,
-        rows=rows,
-        slots=on_device(slots, device),
-        targets=on_device(targets, device),
-        counts=[sum(example.trained) for example in examples],
-    )
+    counts = [sum(example.trained) for example in examples]
+    return Batch(ids, rows, on_device(slots, device), on_device(targets, device), counts, examples)
 
 
 def is_valid(example: Example) -> bool:

@@ -9,6 +9,7 @@ its input's dtype, so there is no autocast and no pair of types can clash.
 
 import functools
 import math
+import os
 import platform
 import re
 import sys
@@ -102,12 +103,17 @@ def check_build(capability: tuple[int, int], architectures: list[str]) -> None:
 
 
 @functools.cache
-def has_int8(device: torch.device) -> bool:
-    """Whether torch has a fast product of int8 matrices. On a CPU that takes AVX-512 VNNI."""
-    if device.type == "cpu":
-        has_vnni = getattr(torch.cpu, "_is_vnni_supported", bool)()
-        return has_vnni and torch.backends.mkldnn.is_available()
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+def activation_bits(device: torch.device) -> int:
+    """How many bits of an activation the device multiplies fast, and exactly, by int8. It may be 0.
+
+    Without VNNI, x86 adds each pair of products in 16 bits, which 8-bit activations would overflow.
+    """
+    if device.type == "cuda":
+        return 8 if torch.cuda.get_device_capability(device) >= (8, 0) else 0
+    if device.type != "cpu" or "AVX" not in torch.backends.cpu.get_cpu_capability():
+        return 0
+    # That variable can forbid oneDNN, which has the kernels, to use VNNI.
+    return 8 if torch.cpu._is_vnni_supported() and not os.getenv("ONEDNN_MAX_CPU_ISA") else 7
 
 
 def choose_dtype(

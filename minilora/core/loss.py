@@ -61,4 +61,4 @@ def map_logits(function: Callable[..., Tensor], models: Sequence[Any], batch: Ba
 
 
 def chunk_size(vocab: int, device_kind: str) -> int:
-    return max(64, LOGITS_IN_A_CHUNK.get(device_kind, 2**23) // vocab)
+    return max(64, LOGITS_IN_A_CHUNK[device_kind] // vocab)

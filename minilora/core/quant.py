@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from . import kernels
-from .device import has_int8
+from .device import activation_bits
 
 BLOCK = 64  # how many 4-bit weights share a scale
-LARGEST_CODE = 126  # This leaves room for a step and a quotient that bf16 has rounded.
+# By bits. Each leaves room for a step and a quotient that bf16 has rounded.
+LARGEST_CODE = {8: 126, 7: 63}
 SPREAD = 64  # how many channels an outlier is spread over
 
 # On import, bitsandbytes warns that it lacks an inference kernel which we do not use.
@@ -154,17 +155,17 @@ class RotatedMatmul(torch.autograd.Function):
 
 def times_codes(x: Tensor, codes: Tensor) -> Tensor:
     """x @ codes, with each row of x rounded to int8 wherever that makes the product faster."""
+    bits = activation_bits(x.device)
     suits_cublas = len(x) > 16 and not any(size % 8 for size in codes.shape)
-    # torch misreads the strides of a single transposed row.
-    if has_int8(x.device) and len(codes) > 1 and (x.is_cpu or suits_cublas):
-        x_codes, step = round_rows(x)
+    if bits and (x.is_cpu or suits_cublas):
+        x_codes, step = round_rows(x, bits)
         return kernels.integer_product(x_codes, codes).to(x.dtype).mul_(step)
     return kernels.matmul(x, codes.T)
 
 
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+def round_rows(x: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
     """codes [rows, width] and step [rows, 1], such that x is about codes * step."""
-    step = x.abs().amax(dim=1, keepdim=True).div_(LARGEST_CODE).clamp_(min=1e-30)
+    step = x.abs().amax(dim=1, keepdim=True).div_(LARGEST_CODE[bits]).clamp_(min=1e-30)
     codes = (x / step).round_().to(torch.int8, memory_format=torch.contiguous_format)
     return codes, step
 

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,15 @@ from minilora.data.dialects import are_turns, is_turn
 from minilora.data.files import PROSE, Split, choose_splits, is_named_for, is_split, kind_of
 from minilora.data.rows import DECODER, MAX_ROW, Row, column, listed, naming
 from minilora.errors import InputError
-from minilora.system.disk import MAX_UNPACKED, TOO_DEEP, Json, check_json, read_bytes, read_text
+from minilora.system.disk import (
+    MAX_UNPACKED,
+    TOO_DEEP,
+    Json,
+    check_json,
+    read_bytes,
+    read_starts,
+    read_text,
+)
 from minilora.system.terminal import note
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
@@ -31,14 +39,14 @@ def read_rows(
         found = parquet_rows(name, path)
     else:
         # JSON is Unicode by its specification, so there nothing is guessed.
-        text = read_text(path, encoding, guess="json" not in kind)
+        starts = read_starts(path, encoding, guess="json" not in kind)
         if kind in PROSE:  # The whole file is one row, which may have any length.
-            yield make_row({"text": text}, name, 1)
+            yield make_row({"text": read_text(path, encoding, guess=True)}, name, 1)
             return
         if kind in DELIMITERS:
-            found = table_rows(name, text, DELIMITERS[kind], fits)
+            found = table_rows(name, starts, DELIMITERS[kind], fits)
         else:
-            found = json_rows(name, text, fits, split)
+            found = json_rows(name, JsonText(starts), fits, split)
 
     for number, (line, value) in enumerate(found, 1):
         row = make_row(value, name, number, line)
@@ -62,35 +70,56 @@ def make_row(value: Any, file: str, number: int, line: int | None = None) -> Row
     return row
 
 
-def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
+class JsonText:
+    """The start of a file. It grows whenever what is looked for is not all there."""
+
+    def __init__(self, starts: Iterator[str]) -> None:
+        self.starts = starts
+        self.text = ""
+
+    def grows(self) -> bool:
+        shorter = self.text
+        self.text = next(self.starts, shorter)
+        return self.text is not shorter
+
+    def next_mark(self, position: int) -> re.Match[str] | None:
+        found = NOT_A_GAP.search(self.text, position)
+        return self.next_mark(position) if not found and self.grows() else found
+
+    def decode(self, position: int) -> tuple[Any, int]:
+        """The value there, and where it ends. Or else what is wrong with it, and 0."""
+        try:
+            return DECODER.raw_decode(self.text, position)
+        except RecursionError:
+            return TOO_DEEP, 0
+        except ValueError as error:
+            cause = f"not valid JSON ({error}). Fix or remove the row."
+        return self.decode(position) if self.grows() else (cause, 0)
+
+
+def json_rows(name: str, file: JsonText, fits: Fits, split: Split) -> Found:
     """Objects one after another, in any layout. An array is opened and read an item at a time."""
     number = 0
     line = 1
     line_counted_to = 0
     in_array = False
     end = 0
-    while found := NOT_A_GAP.search(text, end):
+    while found := file.next_mark(end):
         start, end = found.span()
         if found[0] == "," and number:
             continue
-        opens = found[0] == "[" and not in_array and not starts_with_a_turn(text, end, fits)
+        opens = found[0] == "[" and not in_array and not starts_with_a_turn(file, end, fits)
         if opens or (found[0] == "]" and in_array):
             in_array = opens
             continue
         number += 1
-        line += text.count("\n", line_counted_to, start)
+        line += file.text.count("\n", line_counted_to, start)
         line_counted_to = start
-        try:
-            value, end = DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            cause = (
-                f"not valid JSON ({error}). Fix or remove the row."
-                if isinstance(error, ValueError)
-                else TOO_DEEP
-            )
-            raise InputError(f"{Row(name, number, line).place}: it is {cause}") from None
+        value, end = file.decode(start)
+        if not end:
+            raise InputError(f"{Row(name, number, line).place}: it is {value}")
 
-        is_whole_file = number == 1 and not in_array and not NOT_A_GAP.search(text, end)
+        is_whole_file = number == 1 and not in_array and not file.next_mark(end)
         items = unwrap(name, value, fits, split) if is_whole_file else None
         if items is None:
             yield line, value
@@ -100,12 +129,10 @@ def json_rows(name: str, text: str, fits: Fits, split: Split) -> Found:
         raise InputError(f"{name} ends inside its array, after row {number}. Copy it again.")
 
 
-def starts_with_a_turn(text: str, position: int, fits: Fits) -> bool:
+def starts_with_a_turn(file: JsonText, position: int, fits: Fits) -> bool:
     """Then the array is one chat, and not a list of rows."""
-    found = NOT_A_GAP.search(text, position)
-    with suppress(ValueError, RecursionError):
-        return bool(found and is_only_a_turn(DECODER.raw_decode(text, found.start())[0], fits))
-    return False
+    found = file.next_mark(position)
+    return bool(found and is_only_a_turn(file.decode(found.start())[0], fits))
 
 
 def is_only_a_turn(value: Any, fits: Fits) -> bool:
@@ -188,10 +215,18 @@ def without_padding(cell: Any, in_list: bool = False) -> Any:
 Line = tuple[int, list[str]]  # its number, and its cells. A quoted cell may go on to later lines.
 
 
-def split_lines(name: str, text: str, delimiter: str, **options: Any) -> Iterator[Line]:
+def lines_of(starts: Iterable[str]) -> Iterator[str]:
+    position = 0
+    for text in starts:
+        while end := text.find("\n", position) + 1:
+            yield text[position:end]
+            position = end
+    yield text[position:]
+
+
+def split_lines(name: str, lines: Iterable[str], delimiter: str, **options: Any) -> Iterator[Line]:
     """Each line that is not blank."""
     csv.field_size_limit(MAX_ROW)
-    lines = (found[0] for found in re.finditer(r".*\n|.+", text))
     reader = csv.reader(lines, delimiter=delimiter, **options)
     line = 1
     try:
@@ -212,7 +247,7 @@ def find_header(text: str, delimiters: str, fits: Fits) -> tuple[str, int, list[
     for order, delimiter in enumerate(delimiters):
         head: list[Line] = []
         with suppress(InputError):
-            head.extend(islice(split_lines("", text, delimiter), 30))
+            head.extend(islice(split_lines("", lines_of([text]), delimiter), 30))
         for line, cells in head:
             names = [column(cell).lstrip("#").strip().strip('"') for cell in cells]
             # Among rows like it, one known name is no proof: a cell may just say "text".
@@ -235,11 +270,16 @@ def continues_a_table(line: int, cells: list[str], head: list[Line]) -> bool:
     return any(sum(bool(cell.strip()) for cell in other) > 1 for other in above)
 
 
-def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
+def table_rows(name: str, starts: Iterator[str], delimiters: str, fits: Fits) -> Found:
+    text = next(starts)
     delimiter, start, header = find_header(text, delimiters, fits)
+    if delimiter == "\t":  # Any line may show what its quotes mean.
+        *_, text = text, *starts
+    texts = lines_of(chain([text], starts))
     if start > 1:
         note(f"{name}: the header is on line {start}; what stands above it is not data.")
-        text = "\n" * (start - 1) + text.split("\n", start - 1)[-1]
+        texts = chain("\n" * (start - 1), islice(texts, start - 1, None))
+        text = text.split("\n", start - 1)[-1]
     named = list(filter(None, header))
     if len(set(named)) < len(named) and fits(named):
         raise InputError(f"{name}, line {start}: two columns have one name. Rename one.")
@@ -248,7 +288,7 @@ def table_rows(name: str, text: str, delimiters: str, fits: Fits) -> Found:
     is_unquoted = delimiter == "\t" and not uses_quotes(name, text, len(header))
     lines = split_lines(
         name,
-        text,
+        texts,
         delimiter,
         strict=True,
         skipinitialspace=len(header) > 1 and spaces_are_layout(name, text, delimiter),
@@ -277,7 +317,7 @@ def spaces_are_layout(name: str, text: str, delimiter: str) -> bool:
 
 def uses_quotes(name: str, text: str, width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. Most scripts do not, so `"` is plain text."""
-    lines = split_lines(name, text, "\t", quoting=csv.QUOTE_NONE)
+    lines = split_lines(name, lines_of([text]), "\t", quoting=csv.QUOTE_NONE)
     if any(len(cells) != width for _, cells in lines):
         return True
     cells = re.findall(r'(?:^|\t)("[^\t\n]*)', text, re.MULTILINE)

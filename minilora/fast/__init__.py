@@ -11,7 +11,7 @@ import torch
 from minilora.core import batch, kernels, loss, quant
 from minilora.core.device import NO_MASK, Device, choose_kernel
 from minilora.errors import InputError
-from minilora.fast import attention, decode, head, layers
+from minilora.fast import attention, decode, four_bit, head, integers, layers
 from minilora.models.decoder import Decoder
 
 
@@ -20,10 +20,10 @@ def swap_in() -> None:
     kernels.matmul = layers.matmul
     kernels.frozen_product = decode.frozen_product
     kernels.add_product = layers.add_product
-    kernels.integer_product = layers.integer_product
+    kernels.integer_product = integers.integer_product
     kernels.rms_norm = layers.rms_norm
     kernels.swiglu = layers.swiglu
-    quant.dequantize_4bit = layers.dequantize_4bit
+    quant.dequantize_4bit = four_bit.dequantize_4bit
     loss.chunked_losses = head.chunked_losses
     batch.Rows = attention.TiledRows  # type: ignore[misc]
 

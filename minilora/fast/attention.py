@@ -20,6 +20,7 @@ from torch import Tensor
 
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.device import on_device
+from minilora.fast.heap import empty
 
 TILE = 128  # how many queries our own kernel takes at once
 MASKED_TILE = 512  # the same for torch's kernels
@@ -66,7 +67,7 @@ class KernelCall(NamedTuple):
     """A tile as a kernel takes it."""
 
     queries: slice
-    keys: Tensor  # their slots
+    keys: Tensor | slice  # their slots
     mask: Any  # torch's kernels need none for a whole row, which is plainly causal.
 
 
@@ -147,8 +148,8 @@ class TiledRows(Rows):
         outputs = []
         for queries, keys, mask in self.calls[entry]:
             tile_q = q[queries].transpose(0, 1)[None]  # [1, heads, queries, head_dim]
-            tile_k = k.index_select(0, keys).transpose(0, 1)[None]  # [1, kv_heads, keys, head_dim]
-            tile_v = v.index_select(0, keys).transpose(0, 1)[None]
+            tile_k = k[keys].transpose(0, 1)[None]  # [1, kv_heads, keys, head_dim]
+            tile_v = v[keys].transpose(0, 1)[None]
             out = self.attend_in_block(pattern, tile_q, tile_k, tile_v, mask)
             outputs.append(out[0].transpose(0, 1).flatten(1))  # [queries, heads * head_dim]
         out = torch.cat(outputs)
@@ -160,9 +161,11 @@ def plan_calls(
 ) -> list[KernelCall]:
     calls = []
     for tile in cut_tiles(rows.paths, own_kernel, start):
-        keys = on_device(sorted(tile.keys), rows.positions.device)
+        keys: Any = on_device(sorted(tile.keys), rows.positions.device)
         mask = None
         if own_kernel:
+            if min(tile.keys) == tile.end - len(keys):  # With no gap, they need no gathering.
+                keys = slice(min(tile.keys), tile.end)
             mask = torch.where(tile.unseen(), -torch.inf, 0)  # [queries, last keys]
         elif not tile.is_whole_row:
             queries = rows.positions[None, tile.start : tile.end]  # [1, queries]
@@ -185,14 +188,16 @@ class TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[KernelCall]) -> Tensor:
         kv_heads = k.shape[1]
-        result = q.new_empty(q.shape)
+        result = empty(q, q.shape)
         out = by_kv_head(result, kv_heads)
         q = by_kv_head(q, kv_heads)
+        k = k.transpose(0, 1)  # [kv_heads, slots, d]
+        v = v.transpose(0, 1)
         kept = []
         for call in calls:
             tile = q[:, :, call.queries]  # [kv_heads, group, queries, d]
-            weights = tile_weights(stacked(tile), unbroken(k, call), call)
-            out[:, :, call.queries] = (weights @ unbroken(v, call)).view_as(tile)
+            weights = tile_weights(stacked(tile), k[:, call.keys], call)
+            out[:, :, call.queries] = (weights @ v[:, call.keys]).view_as(tile)
             kept.append(weights if weights.shape[-1] <= FEW_KEYS else None)
         ctx.save_for_backward(q, k, v, *kept)
         ctx.calls = calls
@@ -201,8 +206,8 @@ class TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *kept = ctx.saved_tensors
-        _, kv_heads, head_dim = k.shape
-        result = grad.new_empty(grad.shape)
+        kv_heads, _, head_dim = k.shape
+        result = empty(grad, grad.shape)
         grad_q = by_kv_head(result, kv_heads)
         grad = by_kv_head(grad, kv_heads)
         # Many tiles add to these two, so they are summed in fp32.
@@ -211,18 +216,18 @@ class TiledAttention(torch.autograd.Function):
         for call, weights in zip(ctx.calls, kept, strict=True):
             tile = q[:, :, call.queries]
             queries = stacked(tile)
-            keys = unbroken(k, call)
+            keys = k[:, call.keys]
             if weights is None:
                 weights = tile_weights(queries, keys, call)
             grad_out = stacked(grad[:, :, call.queries])
-            grad_weights = grad_out @ unbroken(v, call).mT
+            grad_weights = grad_out @ v[:, call.keys].mT
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
             grad_q[:, :, call.queries] = (grad_scores @ keys).view_as(tile)
-            grad_k.index_add_(0, call.keys, (grad_scores.mT @ queries).transpose(0, 1).float())
-            grad_v.index_add_(0, call.keys, (weights.mT @ grad_out).transpose(0, 1).float())
+            grad_k[:, call.keys] += grad_scores.mT @ queries
+            grad_v[:, call.keys] += weights.mT @ grad_out
         result *= head_dim**-0.5
         grad_k *= head_dim**-0.5
-        return result, grad_k.to(k.dtype), grad_v.to(v.dtype), None
+        return result, grad_k.transpose(0, 1).to(k.dtype), grad_v.transpose(0, 1).to(v.dtype), None
 
 
 def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -232,11 +237,6 @@ def by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
 
 def stacked(tile: Tensor) -> Tensor:
     return tile.contiguous().flatten(1, 2)  # [kv_heads, group * queries, d]
-
-
-def unbroken(x: Tensor, call: KernelCall) -> Tensor:
-    """[slots, kv_heads, d] -> a tile's keys or values, with no gaps to slow a product down."""
-    return x.index_select(0, call.keys).transpose(0, 1).contiguous()  # [kv_heads, keys, d]
 
 
 def tile_weights(queries: Tensor, keys: Tensor, call: KernelCall) -> Tensor:

@@ -18,20 +18,14 @@ from minilora.core.adapt import lora_layers
 from minilora.core.attention import AttentionPattern
 from minilora.core.batch import common_length, share_prefixes
 from minilora.core.cache import Cache
+from minilora.core.device import activation_bits
 from minilora.core.kernels import FrozenMatmul
 from minilora.core.lora import LoRALinear
 from minilora.core.quant import BLOCK, FourBitLinear, Int8Linear, round_rows
 from minilora.fast.attention import TiledRows
-from minilora.fast.layers import (
-    are_few,
-    block_absmax,
-    dequantize_4bit,
-    int_mm,
-    layout_of_absmax,
-    matmul,
-    multiplies_int8,
-    product_in_blocks,
-)
+from minilora.fast.four_bit import block_absmax, dequantize_4bit, layout_of_absmax, rebuilt
+from minilora.fast.integers import integer_product
+from minilora.fast.layers import are_few, matmul, product_in_blocks
 from minilora.models.decoder import Decoder, evaluating
 
 WEAVE = 32  # how many rows of W the 4-bit kernel reads at once
@@ -50,14 +44,14 @@ def frozen_product(x: Tensor, linear: Any) -> Tensor:
         step = linear.stored("absmax") / 127  # [out_features]
         if are_few(x):
             return int8_product(x, linear.packed, step)
-        return FrozenMatmul.apply(x, linear.packed.to) * step.to(x.dtype)
+        return FrozenMatmul.apply(x, lambda _: linear.packed).mul_(step.to(x.dtype))
     if torch.is_grad_enabled():
-        return FrozenMatmul.apply(x, linear.dense)
+        return FrozenMatmul.apply(x, partial(rebuilt, linear))
     if isinstance(linear, FourBitLinear) and suits_fused_product(x, linear.state):
         return fused_product(x, linear)
     if isinstance(linear, WovenLinear) and are_few(x, MOST_ROWS) and x.dtype == torch.bfloat16:
         return woven_product(x, linear.packed, linear.woven_absmax, linear.stored("quant_map"))
-    return matmul(x, linear.dense(x.dtype))  # For one token, a call through autograd costs much.
+    return matmul(x, rebuilt(linear, x.dtype))  # For one token, a call through autograd costs much.
 
 
 def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
@@ -67,13 +61,13 @@ def int8_product(x: Tensor, codes: Tensor, step: Tensor) -> Tensor:
     if has_kernels and len(x) <= 6 and codes.is_contiguous() and codes.data_ptr() % 16 == 0:
         fresh = x.clone(memory_format=torch.contiguous_format)
         return torch._weight_int8pack_mm(fresh, codes, step.to(x.dtype))
-    if not has_kernels or not multiplies_int8(x.device):
+    if not has_kernels or activation_bits(x.device) < 8:
         return product_in_blocks(x, codes).mul_(step.to(x.dtype))
     # Two int8 digits hold 15 bits of each row's largest value, where bf16 has 8.
     x = x.float()
     high, high_step = round_rows(x)
     low, low_step = round_rows(x - high * high_step)
-    sums = int_mm(torch.cat([high, low]), codes.T)  # [2 * rows, out_features]
+    sums = integer_product(torch.cat([high, low]), codes.T)  # [2 * rows, out_features]
     of_high, of_low = sums.float().chunk(2)
     return of_high.mul_(high_step).addcmul_(of_low, low_step).mul_(step).bfloat16()
 

@@ -31,7 +31,7 @@ def next_tokens(logits: Tensor, temperature: float, top_p: float) -> Tensor:
     probabilities = (logits / max(temperature, 1e-30)).softmax(dim=-1)
     probabilities, tokens = probabilities.sort(descending=True)
     mass_before = probabilities.cumsum(dim=-1) - probabilities  # The likeliest token always stays.
-    probabilities = probabilities.masked_fill(mass_before >= top_p, 0)
+    probabilities.masked_fill_(mass_before >= top_p, 0)
     return tokens.gather(1, torch.multinomial(probabilities, 1))[:, 0]
 
 

@@ -34,7 +34,7 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     """Each pair (a, b) becomes (a cos - b sin, b cos + a sin), on [tokens, heads, head_dim]."""
     # Element i pairs with element i + head_dim / 2, so rolling by half gives (b, a).
     swapped = x.roll(x.shape[-1] // 2, dims=-1)
-    return torch.addcmul(x * rope.cos, swapped, rope.signed_sin)
+    return (x * rope.cos).addcmul_(swapped, rope.signed_sin)
 
 
 def frequencies(config: ModelConfig, head_dim: int, max_positions: int) -> tuple[float, ...]:

@@ -11,7 +11,7 @@ from minilora import fast
 from minilora.chat.conversation import Shared
 from minilora.chat.format import Format
 from minilora.chat.tokenizer import Tokenizer
-from minilora.core.device import DTYPE_NAMES, DTYPES, Device, choose_dtype, has_int8
+from minilora.core.device import DTYPE_NAMES, DTYPES, Device, activation_bits, choose_dtype
 from minilora.data.dialects import Shape
 from minilora.errors import InputError, reading
 from minilora.files.adapter import load_adapter
@@ -43,6 +43,12 @@ class Description:
     @property
     def commit(self) -> str | None:
         return None if Path(str(self.config.model)).is_absolute() else commit_of(self.folder)
+
+    @property
+    def may_quantise(self) -> bool:
+        """Whether --quant is worth suggesting."""
+        is_quantised = self.architecture.get("quantization_config")
+        return not (is_quantised or self.config.unfreeze or self.config.compile)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -170,10 +176,10 @@ def set_compute(
     chose("compute", DTYPE_NAMES[model.dtype], reason)
     chose("quant", config.quant, "of the frozen linears, by --quant, the adapter or the model")
     if config.quant == "w8a8":
-        is_int8 = device.capability >= (8, 0)
+        bits = 8 * (device.capability >= (8, 0))
         if device.kind == "cpu":
-            is_int8 = has_int8(torch.device("cpu"))
-        reason = "int8 products need a CPU with AVX-512 VNNI, or a GPU of capability 8.0"
-        chose("products", "int8" if is_int8 else "dequantised", reason)
+            bits = activation_bits(torch.device("cpu"))
+        reason = "8 bits need AVX-512 VNNI or a GPU of capability 8.0, and 7 need AVX2"
+        chose("products", f"int8, of {bits}-bit activations" if bits else "dequantised", reason)
     kernel, reason = fast.set_attention(model, device, model.needs_mask(longest), config.attention)
     chose("attention", kernel, reason)

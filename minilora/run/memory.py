@@ -6,11 +6,10 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from minilora.core.adapt import layer_number, linear_paths, lora_layers, trainable
+from minilora.core.adapt import layer_number, linear_paths, trainable
 from minilora.core.attention import QUERY_CHUNK, AttentionPattern
 from minilora.core.batch import Example, input_ids, share_prefixes
-from minilora.core.device import DTYPES, has_int8, rounded_up
-from minilora.core.lora import LoRALinear
+from minilora.core.device import DTYPES, rounded_up
 from minilora.core.loss import chunk_size
 from minilora.fast.attention import (
     FEW_KEYS,
@@ -19,10 +18,11 @@ from minilora.fast.attention import (
     mostly_shared,
     suits_own_kernel,
 )
-from minilora.fast.head import BLOCKS, is_frozen_linear
+from minilora.fast.head import BLOCKS, FEW_ROWS, is_frozen_linear
 from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.rope import angles
-from minilora.options.config import Config
+from minilora.run.describe import Description
+from minilora.system.disk import as_list
 from minilora.system.memory import GIB, resident
 from minilora.system.terminal import note
 from minilora.training.distributed import World
@@ -33,16 +33,13 @@ BITS = {"nf4": 4.127, "fp4": 4.127, "int8": 8.0, "w8a8": 8.0}
 STATE_BYTES = {"adamw8bit": 2, "paged-adamw8bit": 2, "lion": 4, "lion8bit": 1}
 # The code and buffers that the first step brings in. On a GPU the context is there already.
 LIBRARIES = {"cpu": 0.07 * GIB, "cuda": 0.6 * GIB, "mps": 0.6 * GIB}
-HOLES_OF_INT8 = 0.15 * GIB  # A whole run with integer products peaked this much above its plan.
-# glibc can seldom put a rebuilt weight where the last one was, so each layer leaves holes in a heap
-# that keeps freed memory. These are fits to measured peaks, in units of the largest weight.
-HOLES_PER_LAYER = {"nf4": 2, "fp4": 2, "int8": 1, "w8a8": 1}
 
 
 class Footprint:
     """The bytes that do not depend on how a step is split, and what each pass adds to them."""
 
-    def __init__(self, model: Decoder, kind: str, config: Config, world: World) -> None:
+    def __init__(self, model: Decoder, kind: str, description: Description, world: World) -> None:
+        config = description.config
         master = DTYPES[config.master_dtype]
         quant = str(config.quant)
         self.model = model
@@ -55,11 +52,18 @@ class Footprint:
         # whether the loss sees a chunk's logits for the whole vocabulary
         self.whole_logits = not is_frozen_linear(model.lm_head)
         if config.add_tokens or config.tokenizer:
-            self.train_tokens()
+            self.train_tokens(len(description.new_ids))
 
         compute = model.dtype.itemsize
         layers = len(model.layers)
-        linears = {unwrapped(model.get_submodule(path)).weight for path in linear_paths(model)}
+        # A checkpoint that is quantised already may name modules that it has left whole.
+        stored = description.architecture.get("quantization_config") or {}
+        whole = as_list(stored.get("llm_int8_skip_modules"))
+        linears = {
+            unwrapped(model.get_submodule(path)).weight
+            for path in linear_paths(model)
+            if not any(f".{name}." in f".{path}." for name in whole)
+        }
         frozen = 0.0
         trained = 0
         for name, param in model.named_parameters():
@@ -70,15 +74,11 @@ class Footprint:
             is_sliced = world.sharded and name.startswith(model.LAYERS)
             frozen += param.numel() * itemsize / (world.size if is_sliced else 1)
 
-        largest = max(weight.numel() for weight in linears)
-        scratch: float = 2 * compute * largest if quant in BITS else 0  # one linear, dequantised
-        # what rebuilt weights and integer products leave unused in a heap
-        self.holes: float = HOLES_PER_LAYER.get(quant, 0) * compute * largest * layers
-        if quant == "w8a8" and has_int8(torch.device("cpu")):
-            self.holes = HOLES_OF_INT8  # No weight is rebuilt.
-        if any(type(layer) is not LoRALinear for layer in lora_layers(model).values()):
+        largest = max(map(Tensor.numel, linears), default=0)
+        # One linear is dequantised. A GPU may make the next before it frees the last.
+        scratch: float = compute * largest * (1 if kind == "cpu" else 2) if quant in BITS else 0
+        if description.plugins.layer:
             scratch += 8 * largest  # one linear and its merged weight, in fp32
-            self.holes = 12 * largest * layers if quant in BITS else 0
         if model.dtype != master:  # A head that trains is cast. The layers' casts are measured.
             scratch += compute * sum(param.numel() for param in trainable(model.lm_head).values())
         if world.sharded:  # One layer is gathered and unpacked, and the next is on its way.
@@ -91,28 +91,23 @@ class Footprint:
             "overhead": in_use + LIBRARIES[kind] + scratch,
         }
 
-    def train_tokens(self) -> None:
+    def train_tokens(self, count: int) -> None:
         """If some tokens' rows train, backward goes all the way down to the embedding."""
         self.first_trained = 0
-        self.whole_logits = True
+        self.whole_logits |= count > FEW_ROWS
 
-    def kept_in_a_pass(self, examples: list[Example]) -> tuple[list[float], float, float, float]:
-        """The bytes that each layer keeps, and those of its input, the masks and its scores."""
+    def of_pass(self, examples: list[Example]) -> list[float]:
+        """Its bytes with 0, 1, 2, ... layers recomputed."""
         model = self.model
         ids, paths = share_prefixes(list(map(input_ids, examples)))
         slots = rounded_up(len(ids), self.kind)
         patterns = model.layer_patterns()
         attention = {one: kept_by_attention(paths, model, one) for one in set(patterns)}
         _, masks, scores = zip(*attention.values(), strict=True)
-        by_layer = []
+        by_layer = []  # what each keeps for backward
         for (per_slot, per_pass), pattern in zip(self.kept, patterns, strict=True):
             by_layer.append(slots * per_slot + per_pass + attention[pattern][0])
-        return by_layer, model.dtype.itemsize * slots * model.sizes.hidden, sum(masks), max(scores)
-
-    def of_pass(self, examples: list[Example]) -> tuple[list[float], float]:
-        """Its bytes with 0, 1, 2, ... layers recomputed, and what its scores leave in a heap."""
-        model = self.model
-        by_layer, layer_input, masks, scores = self.kept_in_a_pass(examples)
+        layer_input = model.dtype.itemsize * slots * model.sizes.hidden
 
         tokens, words = BLOCKS[self.kind]
         if self.whole_logits:
@@ -121,7 +116,7 @@ class Footprint:
         # There are two copies of the logits in fp32, and one in the compute dtype.
         logits = min(targets, tokens) * min(words, model.vocab) * (8 + model.dtype.itemsize)
         # Backward holds one layer's gradients, and those of the scores and of their softmax.
-        in_flight = max(by_layer) + masks + max(logits, 2 * scores)
+        in_flight = max(by_layer) + sum(masks) + max(logits, 2 * max(scores))
 
         first = self.first_trained
         totals = []
@@ -130,7 +125,7 @@ class Footprint:
             rest = sum(by_layer[max(first, recomputed) :])
             # A recomputed layer comes back only once the rest has been freed.
             totals.append(inputs + max(rest, *by_layer[first:]) + in_flight)
-        return totals, scores * len(by_layer)
+        return totals
 
     def of_answering(self, prompt: int, new_tokens: int) -> float:
         """What generation takes for each of the prompts that it answers at once."""

@@ -36,6 +36,7 @@ from minilora.training.passes import (
 from minilora.training.schedule import Hyperparameters, step_groups
 
 MARGIN = 1.1  # for what the estimate misses, such as a fragmented heap
+ROOM_FOR_HOLES = 1.5  # how many times its plan a run must be allowed, to keep what it frees
 KERNEL_CACHE = 0.12 * GIB  # the code that oneDNN keeps, once passes come in many shapes
 SMALLEST_PASS = 64
 MOST_ANSWERS = {"cpu": 32, "cuda": 256, "mps": 64}  # how many rows are worth answering at once
@@ -68,7 +69,7 @@ class Plan:
         self.limit = config.max_memory * GIB if config.max_memory else device.memory
         self.layers = len(model.layers)
         self.scoring = plan_scoring(held_out, description)
-        self.footprint = Footprint(model, device.kind, config, world)
+        self.footprint = Footprint(model, device.kind, description, world)
         if description.plugins.objective:  # It may ask for logits.
             self.footprint.whole_logits = True
         # A share is what one process takes of a step.
@@ -76,6 +77,8 @@ class Plan:
         self.shares = [share for step in steps for share in world.shares(step)]
         if held_out and not config.max_length:  # Then nothing else keeps those rows within reach.
             self.shares.append([max(held_out, key=tokens_in)])
+        self.is_cpu_fp32 = device.kind == "cpu" and model.dtype == torch.float32
+        self.two_rows = self.is_cpu_fp32 and two_rows(model, config, training)
 
     @property
     def peak(self) -> float:
@@ -84,6 +87,20 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.peak * MARGIN <= self.limit
+
+    @property
+    def keeps_freed_memory(self) -> bool:
+        """That is faster. But a heap always has some holes, so it needs room to spare."""
+        # Whole scores, and whatever a custom layer makes of a quantised weight, leave many.
+        is_custom = self.description.plugins.layer and self.description.config.quant != "none"
+        # With checkpointing, they would take back much of what that saves.
+        has_many = is_custom or self.footprint.model.pattern.kernel == "math" or self.recomputed
+        return ROOM_FOR_HOLES * self.peak < self.limit and not has_many
+
+    @property
+    def two_at_once(self) -> bool:
+        """It follows from the split, so a resumed run rounds as it did before."""
+        return self.micro_tokens == self.two_rows and not self.recomputed
 
     def choose(
         self, micro_tokens: int | str, checkpointing: float | str, length: int | None = None
@@ -98,8 +115,7 @@ class Plan:
         if isinstance(micro_tokens, int):
             sizes = [micro_tokens]
         else:
-            is_heavy = kind == "cpu" and self.footprint.model.dtype == torch.float32
-            sizes = [largest_useful_pass(shares, 768 if is_heavy else BEST_PASS[kind])]
+            sizes = [largest_useful_pass(shares, 768 if self.is_cpu_fp32 else BEST_PASS[kind])]
             while sizes[-1] // 2 >= SMALLEST_PASS:
                 sizes.append(sizes[-1] // 2)
 
@@ -108,7 +124,7 @@ class Plan:
             return [one for share in shares for one in split_into_passes(share, size)]
 
         @cache
-        def memories(size: int) -> list[tuple[list[float], float]]:
+        def memories(size: int) -> list[list[float]]:
             return [self.footprint.of_pass(list(chain(*one))) for one in passes_of(size)]
 
         def fits(size: int, recomputed: int) -> bool:
@@ -117,6 +133,10 @@ class Plan:
             self.count_uses(memories(size), length)
             return self.fits
 
+        # Two rows may take twice the memory, so they are only for a run that has room to spare.
+        may_pair = micro_tokens == "auto" and self.two_rows
+        if may_pair and fits(self.two_rows, counts[0]) and self.keeps_freed_memory:
+            return True
         if fits(sizes[0], counts[0]):  # Usually the fastest fits, and no other needs to be counted.
             return True
         times = {}
@@ -126,9 +146,9 @@ class Plan:
                 times[size, count] = work * (1 + COST_OF_RECOMPUTING * count / self.layers)
         return any(fits(*choice) for choice in sorted(times, key=lambda choice: times[choice]))
 
-    def count_uses(self, passes: list[tuple[list[float], float]], length: int | None) -> None:
+    def count_uses(self, passes: list[list[float]], length: int | None) -> None:
         footprint = self.footprint
-        activations = max(totals[self.recomputed] for totals, _ in passes)
+        activations = max(totals[self.recomputed] for totals in passes)
         self.uses = footprint.fixed | {"activations": activations}
         if self.scoring:
             # Generation runs between steps, so it takes over the memory of their activations.
@@ -139,16 +159,23 @@ class Plan:
             most = min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row)
             self.answers_at_once = max(1, int(most))
             self.uses["generation"] = max(0, self.answers_at_once * of_a_row - activations)
-        if footprint.kind == "cpu":
-            if len({totals[-1] for totals, _ in passes}) > 4:
-                self.uses["overhead"] += KERNEL_CACHE
-            # What a heap that keeps freed memory cannot reuse. It is a fit to measured peaks.
-            holes = 0.32 * math.sqrt(activations * GIB) + footprint.holes
-            holes += max(of_scores for _, of_scores in passes)
-            # The holes vary from run to run, so keeping freed memory needs room to spare. With
-            # checkpointing, they would take back much of what it saves.
-            if 2 * (self.peak + holes) < self.limit and not self.recomputed:
-                self.uses["heap"] = holes
+        if footprint.kind == "cpu" and len({totals[-1] for totals in passes}) > 4:
+            self.uses["overhead"] += KERNEL_CACHE
+
+
+def two_rows(model: Decoder, config: Config, training: Examples) -> int:
+    """The slots of two rows, if it is faster to give each its own thread, or else 0.
+
+    That takes a narrow model, and plain text in blocks of one length. A plug-in need not be safe
+    in two threads, and a whole weight's gradient is too large to be held for each row.
+    """
+    length = max(training.lengths())
+    is_text = training.trained_tokens() > 0.95 * length * len(training.records)
+    suits = model.sizes.hidden <= 1024 and 256 <= length <= 1024 and config.batch_size > 1
+    is_usual = config.objective == "sft" and not (
+        config.plugins or config.dropout or config.unfreeze or config.compile or config.shard
+    )
+    return 2 * length if is_text and suits and is_usual and torch.get_num_threads() % 2 == 0 else 0
 
 
 def cut(example: Example, length: int | None) -> Example:
@@ -181,6 +208,8 @@ def choose_split(plan: Plan, earlier: tuple[int, float] | None) -> None:
     chose("micro-tokens", plan.micro_tokens, reason if config.micro_tokens == "auto" else "as set")
     layers = f"{plan.recomputed} of {plan.layers} layers"
     chose("checkpointing", layers, reason if config.checkpointing == "auto" else "as set")
+    if plan.two_at_once:
+        chose("threads", "half for each of two rows", "that is faster on blocks of plain text")
     if plan.scoring:
         chose("answering", f"{plan.answers_at_once} rows at once", "as many as fit between steps")
     uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())
@@ -204,10 +233,9 @@ def check_fits(plan: Plan) -> None:
     if plan.fits:
         return
     description = plan.description
-    config = description.config
-    is_quantised = description.architecture.get("quantization_config")
+
     remedies = "--dtype auto, --micro-tokens auto, --checkpointing auto, "
-    if not (config.unfreeze or config.compile or is_quantised):
+    if description.may_quantise:
         remedies += "--quant nf4, "
     if not (plan.footprint.kind == "mps" or description.plugins.optimizer):
         remedies += "--optimizer adamw8bit, "

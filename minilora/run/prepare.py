@@ -22,12 +22,13 @@ from minilora.core.adapt import (
     target_paths,
     trainable,
 )
-from minilora.core.device import DTYPE_NAMES, DTYPES, Device, is_native
+from minilora.core.device import DTYPE_NAMES, DTYPES, Device, activation_bits, is_native
 from minilora.core.lora import LoRALinear
 from minilora.data.dialects import Shape
 from minilora.data.examples import Examples
 from minilora.data.files import HELD_OUT
 from minilora.errors import InputError
+from minilora.fast.threads import TwoAtOnce
 from minilora.files.adapter import adapter_fingerprints
 from minilora.files.peft_config import read_adapter_config
 from minilora.files.record import FORMAT_VERSION, plugin_name
@@ -302,6 +303,9 @@ def check_combination(model: Decoder, description: Description, device: Device) 
             raise InputError("This --optimizer needs a CPU or CUDA. Use adamw.")
     if config.compile and (config.shard or quantised):
         raise InputError("--compile goes with neither --quant nor --shard. Drop one of them.")
+    gains = model.sizes.hidden >= 2048 and config.quant != "w8a8" and description.may_quantise
+    if gains and device.kind == "cpu" and activation_bits(torch.device("cpu")):
+        note("On this CPU, --quant w8a8 would train so wide a model about 1.5 times as fast.")
 
 
 def load_base(
@@ -373,7 +377,7 @@ def finish_loading(
     if has_teacher:
         plan.footprint.fixed["objective"] = of_objective
     if progress["untrained"]:
-        plan.footprint.train_tokens()
+        plan.footprint.train_tokens(len(progress["untrained"]))
     if has_teacher or progress["untrained"]:
         note("The loaded run needs more memory than could be foreseen, so it is planned again.")
         choose_split(plan, progress["split"])
@@ -381,7 +385,7 @@ def finish_loading(
     model.checkpointing = plan.recomputed / plan.layers
     if description.config.compile:
         compile_layers(model)
-    return objective
+    return TwoAtOnce() if plan.two_at_once else objective
 
 
 def count_parameters(model: Decoder) -> tuple[int, int]:

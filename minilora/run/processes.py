@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 
@@ -137,11 +137,8 @@ def shard(module: nn.Module, device: Device, is_root: bool = False) -> None:
 def using_tf32(requested: bool) -> Iterator[None]:
     """Only cards that have TF32 heed this switch. It is the whole process's, so we put it back."""
     matmul = torch.backends.cuda.matmul
-    switches = requested and matmul.fp32_precision != "tf32"
-    if switches:
-        matmul.allow_tf32 = True
-    try:
+    with ExitStack() as stack:
+        if requested and matmul.fp32_precision != "tf32":
+            matmul.allow_tf32 = True
+            stack.callback(setattr, matmul, "allow_tf32", False)
         yield
-    finally:
-        if switches:
-            matmul.allow_tf32 = False

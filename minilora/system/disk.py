@@ -1,8 +1,8 @@
 """Files in, however they were saved, and out, so that a crash never leaves half of one."""
 
+import codecs
 import errno
 import gzip
-import io
 import json
 import os
 import re
@@ -22,6 +22,7 @@ MAX_DEPTH = 64
 ALWAYS_UNPACKED = 2**28
 MAX_RATIO = 200
 MAX_UNPACKED = 2**31
+FIRST_READ = 2**20  # the bytes that are read for a file's first rows
 # These write all text in ASCII, so ASCII that only mentions their escapes would be taken for them.
 ESCAPE_BASED = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
 # JSON can spell half of a UTF-16 surrogate pair, which is no character.
@@ -31,19 +32,22 @@ TOO_DEEP = f"nested more than {MAX_DEPTH} deep. Flatten it."
 RECODE = "Mend that line, save the file as UTF-8, or for a data file, give --encoding."
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    """All of them, or the first `size`."""
     try:
-        data = path.read_bytes()
-        return unpack(data, path) if data.startswith(b"\x1f\x8b") else data
+        with path.open("rb") as file:
+            is_packed = file.peek(2).startswith(b"\x1f\x8b")
+            return unpack(path, size) if is_packed else file.read(size)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}. Check it, or copy it again.") from None
 
 
-def unpack(data: bytes, path: Path) -> bytes:
+def unpack(path: Path, size: int) -> bytes:
     """A first pass only counts, so a file that is too large is refused before it fills memory."""
-    limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * len(data)), MAX_UNPACKED)
-    with gzip.open(io.BytesIO(data)) as stream:
-        size = stream.seek(limit + 1)  # It stops at the end, and keeps nothing that it passes.
+    limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * path.stat().st_size), MAX_UNPACKED)
+    with gzip.open(path) as stream:
+        # It stops at the end, and keeps nothing that it passes.
+        size = stream.seek(size if 0 < size < limit else limit + 1)
         if size > limit:
             raise InputError(
                 f"{path} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip file of "
@@ -66,8 +70,28 @@ def read_text(path: Path, encoding: str | None = None, guess: bool = False) -> s
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: a zero byte, so not {encoding} text. {RECODE}")
+    return tidied(text)
+
+
+def tidied(text: str) -> str:
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a byte order mark, and DOS's end of file
     return re.sub(r"\r{1,2}\n|\r", "\n", text)
+
+
+def read_starts(path: Path, encoding: str | None, guess: bool) -> Iterator[str]:
+    """Ever longer starts of read_text(), and at last all of it. A reader takes what it needs."""
+    size = FIRST_READ
+    # Only the whole file can show an encoding that is neither UTF-8 nor given.
+    with suppress(UnicodeError):
+        while len(data := read_bytes(path, size)) == size:
+            text = codecs.getincrementaldecoder(encoding or "utf-8")().decode(data)
+            if "\0" in text:  # UTF-16 can pass for UTF-8.
+                break
+            guess &= text.isascii()  # What has been read as UTF-8 must stay so.
+            yield tidied(text.rstrip("\r"))  # A \n may follow.
+            size *= 8
+    del data
+    yield read_text(path, encoding, guess)
 
 
 def guess_encoding(data: bytes, path: Path) -> str:

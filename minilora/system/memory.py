@@ -21,8 +21,8 @@ GIB = 2**30
 OUTSIDE_THE_ALLOCATOR = 0.3 * GIB  # Kernels are loaded onto a card as they are first used.
 # The numbers of glibc's settings, from malloc.h.
 M_TRIM_THRESHOLD = -1
+M_TOP_PAD = -2
 M_MMAP_THRESHOLD = -3
-M_MMAP_MAX = -4
 # Each library has its own words for it.
 OUT_OF_MEMORY = (
     "out of memory",
@@ -83,15 +83,16 @@ def tune_allocator(keep_freed: bool) -> None:
     """If glibc keeps what is freed, no step has to fault its pages in again, which is faster.
 
     Otherwise it hands each large block straight back, so that holes in the heap cost nothing.
+    It always does so from 30 MiB on, as for a chunk of logits: no other tensor would fill its hole.
     """
     # oneDNN keeps code for each matrix shape that it meets: 0.8 GiB by default, as shapes vary.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "128")
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 2**18)
+        mallopt(M_MMAP_THRESHOLD, 30 * 2**20 if keep_freed else 2**18)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1 if keep_freed else 2**22)
-        mallopt(M_MMAP_MAX, 0 if keep_freed else 2**16)
+        mallopt(M_TOP_PAD, 2**26 if keep_freed else 2**17)  # The same for other threads' heaps.
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import (
     AbstractContextManager,
+    ExitStack,
     contextmanager,
     redirect_stderr,
     redirect_stdout,
@@ -118,16 +119,12 @@ def handling(handler: Callable[[int, FrameType | None], object]) -> Iterator[Non
     # Windows has no SIGHUP, and `nohup` ignores it precisely so that the run goes on.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    earlier = {}
-    with suppress(ValueError):  # Python lets only the main thread handle signals.
-        for number in numbers:
-            if signal.getsignal(number) is not None:  # One set from C could not be put back.
-                earlier[number] = signal.signal(number, handler)
-    try:
+    with ExitStack() as stack:
+        with suppress(ValueError):  # Python lets only the main thread handle signals.
+            for number in numbers:
+                if signal.getsignal(number) is not None:  # One set from C could not be put back.
+                    stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
-    finally:
-        for number in earlier:
-            signal.signal(number, earlier[number])
 
 
 def interruptible() -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ that trains is replicated, and one all-reduce a step sums the gradients.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -43,9 +44,7 @@ class World:
     def passes(self, groups: Sequence[Group], most_slots: int) -> list[tuple[list[Example], int]]:
         """This rank's passes, each with its weight in the loss: 1, or 0 for a filler."""
         by_rank = [split_into_passes(share, most_slots) for share in self.shares(groups)]
-        passes = []
-        for one_pass in by_rank[self.rank]:
-            passes.append(([example for group in one_pass for example in group], 1))
+        passes = [(list(chain(*one_pass)), 1) for one_pass in by_rank[self.rank]]
         if self.sharded:
             # Sharded ranks fetch each layer together, so all of them must make as many passes.
             missing = max(len(others) for others in by_rank) - len(passes)

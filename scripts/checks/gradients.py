@@ -14,9 +14,10 @@ import minilora
 from minilora.core.adapt import trainable
 from minilora.core.batch import Example, input_ids, make_batch
 from minilora.core.cache import Cache
-from minilora.core.device import has_int8
+from minilora.core.device import activation_bits
 from minilora.core.loss import plain_losses, token_logits
 from minilora.core.quant import QuantLinear
+from minilora.fast import integers
 from minilora.fast.attention import TiledPattern
 from minilora.fast.decode import generating
 from minilora.models.decoder import Decoder
@@ -73,8 +74,10 @@ def check_gradients(bench: Bench, name: str, setting: Setting) -> str:
     model = load(bench, case, setting, bench.device.name)
     expected = bench.once(("reference", name, setting.quant), lambda: reference(bench, case, model))
     adapt(model)
+    if setting.quant == "w8a8":
+        integers.multiplies_int8(model.device)  # Its own trial must not count as a product.
     with using_tf32("--tf32" in setting.more):
-        with mock.patch.object(torch, "_int_mm", wraps=torch._int_mm) as int8_products:
+        with mock.patch.object(integers, "int_mm", wraps=integers.int_mm) as int8_products:
             losses, gradients, kernels = one_pass(model, examples)
         last_states = states_through_the_cache(model, examples)
 
@@ -85,7 +88,7 @@ def check_gradients(bench: Bench, name: str, setting: Setting) -> str:
     ran = " and ".join(sorted(kernels))
     require(kernels == announced, f"{kernel} was announced, but {ran} ran")
     if setting.quant == "w8a8":
-        said = "int8" if has_int8(model.device) else "dequantised"
+        said = "int8" if activation_bits(model.device) else "dequantised"
         products = "int8" if int8_products.called else "dequantised"
         require(products == said, f"{said} products were announced, but they were {products}")
         ran += f", {products} products"
@@ -98,7 +101,7 @@ def check_gradients(bench: Bench, name: str, setting: Setting) -> str:
     }
     tolerance = max(TOLERANCES.get(word, 0) for word in str(setting).split())
     if int8_products.called:
-        tolerance = WITH_INT8_PRODUCTS
+        tolerance = WITH_INT8_PRODUCTS * 2 ** (8 - activation_bits(model.device))
     measured = ", ".join(f"{what} {value:.1e}" for what, value in errors.items())
     within = all(value <= tolerance for value in errors.values())
     require(within, f"off by more than {tolerance:g}: {measured}")

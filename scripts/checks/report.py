@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from minilora.core.device import Device, has_int8
+from minilora.core.device import Device, activation_bits
 from minilora.system.memory import GIB, empty_cache
 from minilora.system.terminal import printable
 from scripts.checks.common import Bench, Check, Failed, Skipped
@@ -78,7 +78,8 @@ def device_name(device: Device) -> str:
         return "Apple GPU"
     if device.kind == "cpu":
         features = [torch.backends.cpu.get_cpu_capability()]
-        features += ["bf16"] * device.native_bf16 + ["VNNI"] * has_int8(torch.device("cpu"))
+        features += ["bf16"] * device.native_bf16
+        features += ["VNNI"] * (activation_bits(torch.device("cpu")) == 8)
         return f"CPU ({', '.join(features)}), {torch.get_num_threads()} threads"
     major, minor = device.capability
     nvidia = ask_driver()

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from minilora.core import loss
 from minilora.fast import head as frozen_head
 from minilora.models.layers import Linear
+from minilora.models.tokens import TrainedTokens
 
 
 class Largest(TorchDispatchMode):
@@ -27,7 +28,7 @@ class OnlyAHead:
     def __init__(self, head, hidden):
         self.lm_head = head
         self.hidden = hidden
-        self.vocab = head.out_features
+        self.vocab = getattr(head, "base", head).out_features
 
     def __call__(self, ids, rows):
         return self.hidden
@@ -90,6 +91,36 @@ def test_a_nearly_certain_token_keeps_its_small_loss_and_gradient(monkeypatch, d
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
     errors = (hidden.grad - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)
     assert expected[0] < 2e-4 and errors.max() < 0.01
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("ids", [[3, 128, 129, 299], range(256, 300), range(10, 290)], ids=len)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)])
+def test_trained_rows_stand_in_for_their_frozen_ones(
+    either_form, monkeypatch, bias, ids, dtype, tolerance
+):
+    """In the second case they fill a whole block, and in the third they are too many to keep."""
+    monkeypatch.setitem(frozen_head.BLOCKS, "cpu", (70, 128))
+    torch.manual_seed(0)
+    ids = list(ids)
+    base = Linear(9, 300, bias).to(dtype)
+    for param in base.parameters():
+        param.normal_()
+    head = TrainedTokens(base, ids, nn.Parameter(2 * torch.randn(len(ids), 9)))
+    hidden = torch.randn(200, 9).to(dtype).requires_grad_()
+    batch = batch_of(torch.cat([torch.randint(300, (196,)), torch.tensor(ids[:4])]))
+    upstream = torch.randn(200)
+    found = loss.token_losses(OnlyAHead(head, hidden), batch)
+
+    weight = base.weight.double().index_copy(0, torch.tensor(ids), head.rows.double())
+    logits = hidden.double() @ weight.T + (base.bias if bias else 0)
+    expected = F.cross_entropy(logits, batch.targets, reduction="none").float()
+    results = [
+        [losses, *torch.autograd.grad(losses @ upstream, [hidden, head.rows])]
+        for losses in (found, expected)
+    ]
+    for a, b in zip(*results, strict=True):
+        assert (a - b).norm() < tolerance * b.norm()
 
 
 def test_map_logits_lines_up_the_chunks_of_several_models(monkeypatch):

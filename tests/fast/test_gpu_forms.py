@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -18,8 +19,8 @@ from minilora.core.adapt import trainable
 from minilora.core.attention import AttentionPattern, Rows
 from minilora.core.batch import Example, make_batch
 from minilora.core.loss import token_losses
-from minilora.fast import decode, layers
-from minilora.fast.head import FrozenHeadLoss
+from minilora.fast import decode, head, integers, layers
+from minilora.models.layers import Linear
 
 
 def as_a_gpu(monkeypatch, kind):
@@ -141,7 +142,7 @@ def test_int8_is_rebuilt_in_one_kernel_to_the_same_bits(monkeypatch):
     assert [call[0] for call in traced.calls if (24, 40) in call] == ["mul"]
 
 
-def test_in_fp16_a_sure_token_keeps_its_gradient():
+def test_in_fp16_a_sure_token_keeps_its_gradient(monkeypatch):
     torch.manual_seed(0)
     weight = (0.05 * torch.randn(300, 64)).half()
     targets = torch.arange(5)
@@ -150,7 +151,10 @@ def test_in_fp16_a_sure_token_keeps_its_gradient():
     losses = F.cross_entropy(exact @ weight.double().T, targets, reduction="none")
     assert losses.min() < 1e-7  # fp16 has nothing between 0 and 6e-8.
     (expected,) = torch.autograd.grad(losses.sum() * 2**20, exact)
-    found = FrozenHeadLoss.apply(hidden, weight, None, targets)
+    model = SimpleNamespace(lm_head=Linear(64, 300).half())
+    model.lm_head.weight.copy_(weight)
+    monkeypatch.setattr(head, "head_inputs", lambda *_: hidden)
+    found = head.chunked_losses(model, SimpleNamespace(targets=targets))
     (found,) = torch.autograd.grad(found.sum() * 2**20, hidden)
     assert ((found - expected).norm(dim=1) < 0.02 * expected.norm(dim=1)).all()
 
@@ -221,7 +225,7 @@ def test_off_the_cpu_products_take_only_the_layouts_that_are_safe_there(either_f
     grad = torch.empty(32, 24, dtype=torch.bfloat16, device="meta")
     with Calls() as calls:
         assert kernels.matmul(grad, codes.bfloat16().T).shape == (32, 40)
-        assert layers.int_mm(grad.to(torch.int8), codes).shape == (32, 40)
+        assert integers.int_mm(grad.to(torch.int8), codes).shape == (32, 40)
     assert F.linear not in [function for function, _, _ in calls.seen]
     ((a, b),) = [arguments for function, arguments, _ in calls.seen if function is torch._int_mm]
     assert a.is_contiguous() and b.T.is_contiguous()

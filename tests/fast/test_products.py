@@ -10,8 +10,9 @@ from fast.forms import PLAIN
 import minilora
 from examples.dora import DoRALinear
 from minilora.core import kernels, quant
+from minilora.core.device import activation_bits
 from minilora.core.quant import FourBitLinear, quantize, round_rows, times_hadamard
-from minilora.fast import decode, layers
+from minilora.fast import decode, four_bit, integers, layers
 from minilora.fast.decode import generating
 
 
@@ -24,35 +25,77 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["int8 products", "dequantised"])
+CPU = torch.device("cpu")
+
+
+def use_bits(monkeypatch, bits):
+    """Without VNNI, torch's slow loop stands in for 8 bits, so every x86 tests every way."""
+    if bits == 7 and not activation_bits(CPU):
+        pytest.skip("7-bit products need AVX2")
+    if bits == 8 and activation_bits(CPU) < 8:  # oneDNN may have been forbidden to use VNNI.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    for module in (quant, integers, decode):
+        monkeypatch.setattr(module, "activation_bits", lambda _: bits)
+    monkeypatch.setattr(integers, "multiplies_int8", lambda _: True)
+
+
+@pytest.fixture(params=[8, 7, 0], ids="{} bits".format)
 def products(request, monkeypatch, either_form):
-    """Without VNNI, torch's slow loop stands in, so that every machine tests both ways."""
-    is_int8 = request.param == "int8 products"
-    monkeypatch.setattr(quant, "has_int8", lambda _: is_int8)
-    for module in (layers, decode):
-        monkeypatch.setattr(module, "multiplies_int8", lambda _: is_int8)
+    use_bits(monkeypatch, request.param)
+    return request.param
 
 
+@pytest.mark.parametrize("bits", [8, 7])
 @pytest.mark.parametrize("rows", [1, 2, 17, 130])
-@pytest.mark.parametrize(("width", "columns"), [(13, 1), (2, 5), (72, 40)])
+@pytest.mark.parametrize(("width", "columns"), [(13, 1), (1, 5), (2, 5), (72, 40)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_integer_product_is_the_plain_one(monkeypatch, rows, width, columns, transposed):
-    monkeypatch.setattr(layers, "multiplies_int8", lambda _: True)
+def test_the_integer_product_is_the_plain_one(monkeypatch, bits, rows, width, columns, transposed):
+    use_bits(monkeypatch, bits)
     codes = torch.randint(-127, 128, (width, columns), dtype=torch.int8)
     if transposed:
         codes = codes.view(columns, width).T
     for x in (torch.randn(width, rows).T, torch.ones(()).expand(rows, width)):
-        x_codes, _ = round_rows(x)
+        x_codes, _ = round_rows(x, bits)
         found = kernels.integer_product(x_codes, codes)
-        assert found.dtype == torch.int32
+        assert found.is_contiguous()
         assert torch.equal(found.float(), PLAIN[kernels, "integer_product"](x_codes, codes))
+
+
+@pytest.mark.parametrize("activation", [-64, 64])
+@pytest.mark.parametrize("weight", [-127, 127])
+def test_the_largest_7_bit_codes_never_saturate(monkeypatch, activation, weight):
+    use_bits(monkeypatch, 7)
+    a = torch.full((40, 512), activation, dtype=torch.int8)
+    b = torch.full((512, 512), weight, dtype=torch.int8)
+    for layout in (b, b.T):
+        assert integers.int_mm(a, layout).unique().tolist() == [512 * activation * weight]
+
+
+@pytest.mark.parametrize(
+    ("capability", "vnni", "limit", "bits"),
+    [
+        ("AVX2", False, "", 7),
+        ("AVX512", False, "", 7),
+        ("AVX512", True, "", 8),
+        ("AVX512", True, "AVX2", 7),
+        ("DEFAULT", False, "", 0),
+        ("SVE256", False, "", 0),
+    ],
+)
+def test_the_bits_follow_what_onednn_may_use(monkeypatch, capability, vnni, limit, bits):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert activation_bits.__wrapped__(CPU) == bits
+    assert activation_bits.__wrapped__(torch.device("mps")) == 0
 
 
 def test_an_int8_kernel_is_used_only_if_it_gives_the_right_sums(monkeypatch):
     def refuse(a, b):
         raise RuntimeError("not supported")
 
-    monkeypatch.setattr(layers, "has_int8", lambda _: True)
+    assert not activation_bits(CPU) or integers.multiplies_int8(CPU)
+    monkeypatch.setattr(integers, "activation_bits", lambda _: 8)
     kernels_and_verdicts = [
         (lambda a, b: a.int() @ b.int(), True),
         (lambda a, b: a.int() @ b.flatten().sort().values.view(b.shape).int(), False),
@@ -60,7 +103,39 @@ def test_an_int8_kernel_is_used_only_if_it_gives_the_right_sums(monkeypatch):
     ]
     for kernel, verdict in kernels_and_verdicts:
         monkeypatch.setattr(torch, "_int_mm", kernel)
-        assert layers.multiplies_int8.__wrapped__(torch.device("cpu")) == verdict
+        assert integers.multiplies_int8.__wrapped__(CPU) == verdict
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("nested", [True, False])
+def test_4_bit_weights_are_rebuilt_in_one_place_to_bitsandbytes_own_bits(dtype, kind, nested):
+    from bitsandbytes import functional as bnb
+
+    places = set()
+    for shape in [(300, 128), (7, 64), (40, 192)]:
+        weight = torch.randn(shape) * torch.rand(shape[0], 1)
+        packed, state = bnb.quantize_4bit(weight, None, None, 64, nested, kind)
+        layer = FourBitLinear(packed, state.as_dict(packed=True))
+        found = four_bit.rebuilt(layer, dtype)
+        assert found.dtype == dtype and torch.equal(found, layer.dense(dtype))
+        assert error(found, bnb.dequantize_4bit(packed, state)) < torch.finfo(dtype).eps * 4
+        places.add(found.data_ptr())
+    assert len(places) == 1, "if bitsandbytes has changed its C functions, follow it in in_scratch"
+
+
+def test_without_bitsandbytes_c_function_the_weights_are_still_right(monkeypatch):
+    layer = quantize(torch.randn(5, 64), "nf4")
+    monkeypatch.setitem(four_bit.DTYPE_NAMES, torch.float32, "renamed")
+    monkeypatch.setattr(four_bit, "writes_in_place", four_bit.writes_in_place.__wrapped__)
+    assert torch.equal(four_bit.rebuilt(layer, torch.float32), layer.dense())
+
+
+def test_the_c_function_never_gets_too_few_scales():
+    layer = quantize(torch.randn(5, 64), "nf4")
+    layer.store("absmax", layer.stored("absmax")[:-1])
+    with pytest.raises(RuntimeError):
+        four_bit.rebuilt(layer, torch.float32)
 
 
 @pytest.mark.parametrize("width", [1, 13, 24, 96, 192])
@@ -80,9 +155,11 @@ def test_w8a8_takes_a_single_row_or_column(products, shape):
     assert error(x.grad, layer.dense().sum(dim=0).expand(x.shape)) < 0.01
 
 
-def test_rounding_in_bf16_never_wraps_round():
+@pytest.mark.parametrize("bits", [8, 7])
+def test_rounding_in_bf16_never_wraps_round(bits):
     x = torch.arange(1, 2**15 - 128, dtype=torch.int16).view(torch.bfloat16)[:, None]
-    codes, _ = round_rows(torch.cat([x, -x], dim=1))
+    codes, _ = round_rows(torch.cat([x, -x], dim=1), bits)
+    assert codes.max() <= (127 if bits == 8 else 64)
     assert (codes[:, 0] >= 0).all() and torch.equal(codes[:, 0], -codes[:, 1])
 
 
@@ -101,8 +178,9 @@ def test_w8a8_keeps_the_small_channels_beside_a_huge_one(products, dtype):
     expected = x.double() @ layer.dense().double().T
     unrotated = torch.mul(*round_rows(x.detach().float().flatten(0, 1)))
     assert error(unrotated.view(x.shape) @ layer.dense().T, expected) > 0.1
-    assert error(y - layer.bias, expected) < 0.03
-    assert error(x.grad, upstream.double() @ weight.double()) < 0.02
+    coarser = 2 if products == 7 else 1
+    assert error(y - layer.bias, expected) < 0.03 * coarser
+    assert error(x.grad, upstream.double() @ weight.double()) < 0.02 * coarser
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
@@ -128,7 +206,7 @@ def test_int8_for_a_few_rows_is_as_exact_as_bf16(products, rows, shape):
 @pytest.mark.parametrize("kind", ["int8", "w8a8"])
 @pytest.mark.parametrize("rows", [1, 3, 5, 65])
 def test_blocks_of_codes_give_the_whole_product_in_fp32(monkeypatch, kind, rows):
-    monkeypatch.setattr(quant, "has_int8", lambda _: False)
+    use_bits(monkeypatch, 0)
     monkeypatch.setattr(layers, "CACHED_WEIGHTS", 500)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     layer = quantize(torch.randn(37, 80), kind)

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from tiny import LLAMA_7B as LLAMA
 import minilora
 from examples import dora, lora_plus
 from minilora.options.config import Config
+from minilora.options.plugins import Plugins
 from minilora.run.memory import Footprint
 from minilora.training.distributed import World
 
@@ -56,16 +58,37 @@ def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
     assert "checkpointing 16 of 32 layers" in result.err
 
 
-def test_the_heap_is_planned_with_holes_for_rebuilt_weights(plan):
-    dense, nf4 = (plan(quant=kind, max_memory=400).json[0] for kind in ("none", "nf4"))
-    # Each of the 32 layers leaves about two 11008 x 4096 weights' worth.
-    holes = 2 * 32 * 11008 * 4096 * {"fp32": 4, "bf16": 2}[nf4["dtype"]] / 2**30
-    assert nf4["heap_gib"] - dense["heap_gib"] == pytest.approx(holes, rel=0.05)
+@pytest.mark.parametrize(
+    ("whole", "weights"),
+    [
+        (["lm_head", "model.layers.1.mlp"], 3 * 4096 * 11008),  # but not layers 10 to 19
+        (["model.layers.2.self_attn.o_proj", "down_proj"], 4096 * 4096 + 32 * 4096 * 11008),
+        (["mlp", "self_attn"], 32 * 4096 * (4 * 4096 + 3 * 11008)),
+        (None, 0),
+    ],
+)
+def test_the_plan_counts_what_a_quantised_checkpoint_leaves_whole(plan, tmp_path, whole, weights):
+    all_packed = plan(device="h100", quant="nf4").json[0]["weights_gib"]
+    stored = {"load_in_4bit": True, "llm_int8_skip_modules": whole}
+    tiny.edit_json(tmp_path / "7b/config.json", quantization_config=stored)
+    more = plan(device="h100").json[0]["weights_gib"] - all_packed
+    assert more == pytest.approx(weights * (2 - 4.127 / 8) / 2**30, abs=0.002)
 
 
-def test_a_run_that_recomputes_hands_freed_memory_back(plan):
-    off, on = (plan(checkpointing=mode, max_memory=400).json[0] for mode in ("off", "on"))
-    assert off["heap_gib"] > 0 and "heap_gib" not in on
+@pytest.mark.parametrize(
+    ("flags", "keeps"),
+    [
+        ({"quant": "nf4"}, True),
+        ({"checkpointing": "on"}, False),
+        ({"attention": "math"}, False),
+        ({"quant": "nf4", "plugins": {"layer": dora.DoRALinear}}, False),
+    ],
+)
+def test_freed_memory_is_kept_unless_it_would_be_full_of_holes(train, monkeypatch, flags, keeps):
+    asked = []
+    monkeypatch.setattr("minilora.commands.train.tune_allocator", lambda **how: asked.append(how))
+    train(steps=1, **flags)
+    assert asked == [{"keep_freed": keeps}]
 
 
 @pytest.mark.parametrize(("share", "again"), [(False, []), (0.5, [1, 0]), (True, [3, 2, 1, 0])])
@@ -108,11 +131,32 @@ def test_a_long_system_prompt_gets_one_larger_pass(plan, tmp_path):
     assert plan(dtype="bf16", max_memory=200).json[0]["micro_tokens"] == 2048
 
 
-@pytest.mark.parametrize("vnni", [True, False])
-def test_w8a8_says_which_products_it_takes(plan, monkeypatch, vnni):
-    monkeypatch.setattr("minilora.run.describe.has_int8", lambda device: vnni)
-    said = "products      int8" if vnni else "products      dequantised"
-    assert said in plan(max_memory=200, quant="w8a8").err
+@pytest.mark.parametrize(
+    ("bits", "said"), [(8, "int8, of 8-bit"), (7, "int8, of 7-bit"), (0, "dequantised")]
+)
+def test_w8a8_says_which_products_it_takes(plan, monkeypatch, bits, said):
+    monkeypatch.setattr("minilora.run.describe.activation_bits", lambda device: bits)
+    assert f"products      {said}" in plan(max_memory=200, quant="w8a8").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "bits", "is_said"),
+    [
+        ({}, 7, True),
+        ({"quant": "nf4"}, 8, True),
+        ({}, 0, False),
+        ({"quant": "w8a8"}, 7, False),
+        ({"device": "h100"}, 7, False),
+        ({"targets": "none", "unfreeze": "q_proj"}, 7, False),
+    ],
+)
+def test_w8a8_is_suggested_only_where_it_is_faster(plan, train, monkeypatch, flags, bits, is_said):
+    monkeypatch.setattr("minilora.run.prepare.activation_bits", lambda device: bits)
+    result = plan(max_memory=200, **flags)
+    assert ("--quant w8a8 would" in result.err) == is_said
+    assert result.json[0]["quant"] == flags.get("quant", "none")
+    train(dry_run=True)  # This model is narrow.
+    assert "--quant w8a8" not in train.last.err
 
 
 def suggested(result):
@@ -197,8 +241,11 @@ def test_what_the_layers_keep_is_what_a_real_pass_keeps(model, variant, shared, 
     minilora.add_lora(adapted, dropout=0.1)
     rows = [[0] * shared + [row] * 10 * row for row in range(1, 7)]
     examples = [minilora.Example(ids, [False] + [True] * (len(ids) - 1)) for ids in rows]
-    footprint = Footprint(adapted, "cpu", Config(), World())
-    planned = sum(footprint.kept_in_a_pass(examples)[0])
+    description = SimpleNamespace(config=Config(), architecture={}, plugins=Plugins())
+    totals = Footprint(adapted, "cpu", description, World()).of_pass(examples)
+    # Recomputing the first of the two layers saves what it keeps, but for its input.
+    layer_input = len(minilora.make_batch(examples).ids) * 48 * adapted.dtype.itemsize
+    planned = 2 * (totals[0] - totals[1] + layer_input)
     assert planned == pytest.approx(saved_for_backward(adapted, examples), rel=0.12)
 
 
@@ -215,23 +262,53 @@ def test_a_real_run_is_refused_before_it_looks_for_weights(plan):
     assert "This run needs about" in plan(dry_run=None, max_memory=1, status=2).err
 
 
+def peak_and_plan(flags):
+    command = [sys.executable, *f"-m minilora train --device cpu {flags}".split()]
+    options = {"env": tiny.environment(), "stderr": subprocess.STDOUT, "text": True}
+    text = subprocess.check_output(command, **options)
+    return map(float, re.search(r"peak memory +(\S+) GiB \(planned (\S+)\)", text).groups())
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@on_linux
 @pytest.mark.parametrize(
     "flags", ["--dtype fp32", "--quant nf4", "--checkpointing on", "--dtype fp32 --max-memory 1.7"]
 )
 def test_the_plan_is_near_the_measured_peak(smollm2, tmp_path, flags):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(1500))))
-    command = f"-m minilora train --model {smollm2} --data text.txt --device cpu --steps 3 {flags}"
-    command += " --max-length 512 --batch-size 2"
-    options = {"env": tiny.environment(), "stderr": subprocess.STDOUT, "text": True}
-    text = subprocess.check_output([sys.executable, *command.split()], **options)
-    peak, planned = map(
-        float, re.search(r"peak memory +(\S+) GiB \(planned (\S+)\)", text).groups()
-    )
-    assert 0.95 * peak <= planned <= 1.15 * peak  # Too high a plan is the safe side.
+    usual = f"--model {smollm2} --data text.txt --steps 3 --max-length 512 --batch-size 2"
+    peak, planned = peak_and_plan(f"{usual} {flags}")
+    assert planned == pytest.approx(peak, rel=0.1)
     assert peak <= 1.7 or "max-memory" not in flags
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["nf4", "int8", "w8a8"])
+def test_rebuilt_weights_leave_no_holes(tmp_path, quant):
+    """Each of these 12 layers would leave two holes of 16 MiB."""
+    sizes = {"hidden_size": 384, "intermediate_size": 10880, "num_hidden_layers": 12}
+    tiny.write_model(tmp_path / "m", **sizes)
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.some_rows(2))
+    usual = "--model m --data rows.jsonl --steps 2 --batch-size 1 --rank 1 --dtype fp32"
+    usual += " --eval-fraction 0"
+    peak, planned = peak_and_plan(f"{usual} --quant {quant}")
+    assert peak < planned + 0.1
+
+
+@on_linux
+@pytest.mark.parametrize("flags", tiny.first_quick(["--add-tokens <new>", "--unfreeze lm_head"]))
+def test_chunks_of_logits_leave_no_holes(tmp_path, flags):
+    """This row has 40 chunks of 32 MiB."""
+    tiny.write_model(tmp_path / "m", vocab_size=2**17, max_position_embeddings=4096)
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "<new>", "completion": "x" * 2560}])
+    usual = "--model m --data rows.jsonl --steps 1 --dtype fp32 --eval-fraction 0"
+    peak, planned = peak_and_plan(f"{usual} {flags}")
+    assert peak < planned + 0.1
 
 
 @pytest.mark.slow
