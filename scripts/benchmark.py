@@ -114,23 +114,25 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
     for found in results.values():
         for result in found:
             result["seconds"] = sum(step["seconds"] for step in result["steps"][1:])
+            result["all steps"] = sum(step["seconds"] for step in result["steps"])
     print(f"{job['device_name']}, {job['dtype']}, quant {job['quant']}")
     if "peft" in job["peers"]:
         print(f"PEFT takes passes of {job['rows']} rows.")
-    print("| Side | Tokens/s | minilora is | Peak GiB | First step, s | Outside, s | Loss gap |")
-    print("|---|---|---|---|---|---|---|")
+    columns = ["Side", "Tokens/s", "minilora is", "With step 1", "Peak GiB", "First step, s"]
+    columns += ["Outside, s", "Loss gap"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     ours = results["minilora"]
     worst = 0.0
     for side, found in results.items():
-        ratios = [theirs["seconds"] / we["seconds"] for theirs, we in zip(found, ours, strict=True)]
         pairs = zip(found[0]["steps"], ours[0]["steps"], strict=True)
         gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
         if not sides[side].flags:  # A variant may be meant to differ, as NF4 does.
             worst = max(worst, gap)
-        cells = [spread([tokens / r["seconds"] for r in found]), spread(ratios, 2)]
+        cells = [spread([tokens / r["seconds"] for r in found])]
+        for key in ("seconds", "all steps"):
+            cells.append(spread([a[key] / b[key] for a, b in zip(found, ours, strict=True)], 2))
         cells += [spread([r["gib"] for r in found], 2), spread([r["first"] for r in found], 1)]
-        outside = [r["wall"] - sum(step["seconds"] for step in r["steps"]) for r in found]
-        cells.append(spread(outside, 1))
+        cells.append(spread([r["wall"] - r["all steps"] for r in found], 1))
         print(f"| {side} | {' | '.join(cells)} | {gap:.2%} |")
     shares = [100 * job["flops"] / r["seconds"] / job["matmul_rate"] for r in ours]
     print(f"minilora runs at {spread(shares)}% of {job['matmul_rate'] / 1e9:.0f} GFLOP/s.")

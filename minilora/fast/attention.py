@@ -164,8 +164,8 @@ def plan_calls(
         keys: Any = on_device(sorted(tile.keys), rows.positions.device)
         mask = None
         if own_kernel:
-            if min(tile.keys) == tile.end - len(keys):  # With no gap, they need no gathering.
-                keys = slice(min(tile.keys), tile.end)
+            if keys[0] + len(keys) == tile.end:  # With no gap, they need no gathering.
+                keys = slice(int(keys[0]), tile.end)
             mask = torch.where(tile.unseen(), -torch.inf, 0)  # [queries, last keys]
         elif not tile.is_whole_row:
             queries = rows.positions[None, tile.start : tile.end]  # [1, queries]

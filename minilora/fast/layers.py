@@ -67,8 +67,7 @@ def are_few(x: Tensor, most: int = 64) -> bool:
 def product_in_blocks(x: Tensor, codes: Tensor) -> Tensor:
     """x @ codes.T. Casting a block at a time saves writing all of W to memory and reading it."""
     blocks = codes.split(max(1, CACHED_WEIGHTS // x.shape[1]))
-    products = [product_by_threads(x, cast(block, x.dtype)) for block in blocks]
-    return torch.cat(products, dim=1)
+    return torch.cat([product_by_threads(x, cast(block, x.dtype)) for block in blocks], dim=1)
 
 
 def product_by_threads(x: Tensor, weight: Tensor) -> Tensor:

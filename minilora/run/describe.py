@@ -47,8 +47,11 @@ class Description:
     @property
     def may_quantise(self) -> bool:
         """Whether --quant is worth suggesting."""
-        is_quantised = self.architecture.get("quantization_config")
-        return not (is_quantised or self.config.unfreeze or self.config.compile)
+        return not (
+            self.architecture.get("quantization_config")
+            or self.config.unfreeze
+            or self.config.compile
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:

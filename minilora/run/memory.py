@@ -55,7 +55,7 @@ class Footprint:
             self.train_tokens(len(description.new_ids))
 
         compute = model.dtype.itemsize
-        layers = len(model.layers)
+
         # A checkpoint that is quantised already may name modules that it has left whole.
         stored = description.architecture.get("quantization_config") or {}
         whole = as_list(stored.get("llm_int8_skip_modules"))
@@ -82,7 +82,7 @@ class Footprint:
         if model.dtype != master:  # A head that trains is cast. The layers' casts are measured.
             scratch += compute * sum(param.numel() for param in trainable(model.lm_head).values())
         if world.sharded:  # One layer is gathered and unpacked, and the next is on its way.
-            scratch += 3 * frozen * world.size / layers
+            scratch += 3 * frozen * world.size / len(model.layers)
         self.fixed = {
             "weights": frozen,
             # the parameter, its gradient, and the fp32 buffer in which processes sum gradients

@@ -232,12 +232,10 @@ def length_that_fits(plan: Plan, config: Config, lengths: list[int]) -> int | No
 def check_fits(plan: Plan) -> None:
     if plan.fits:
         return
-    description = plan.description
-
     remedies = "--dtype auto, --micro-tokens auto, --checkpointing auto, "
-    if description.may_quantise:
+    if plan.description.may_quantise:
         remedies += "--quant nf4, "
-    if not (plan.footprint.kind == "mps" or description.plugins.optimizer):
+    if not (plan.footprint.kind == "mps" or plan.description.plugins.optimizer):
         remedies += "--optimizer adamw8bit, "
     raise InputError(
         f"This run needs about {plan.peak / GIB:.1f} GiB and a margin, but has "

@@ -21,7 +21,6 @@ GIB = 2**30
 OUTSIDE_THE_ALLOCATOR = 0.3 * GIB  # Kernels are loaded onto a card as they are first used.
 # The numbers of glibc's settings, from malloc.h.
 M_TRIM_THRESHOLD = -1
-M_TOP_PAD = -2
 M_MMAP_THRESHOLD = -3
 # Each library has its own words for it.
 OUT_OF_MEMORY = (
@@ -92,7 +91,6 @@ def tune_allocator(keep_freed: bool) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 30 * 2**20 if keep_freed else 2**18)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1 if keep_freed else 2**22)
-        mallopt(M_TOP_PAD, 2**26 if keep_freed else 2**17)  # The same for other threads' heaps.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
