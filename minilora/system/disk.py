@@ -46,9 +46,7 @@ def unpack(path: Path, size: int) -> bytes:
     """A first pass only counts, so a file that is too large is refused before it fills memory."""
     limit = min(max(ALWAYS_UNPACKED, MAX_RATIO * path.stat().st_size), MAX_UNPACKED)
     with gzip.open(path) as stream:
-        # It stops at the end, and keeps nothing that it passes.
-        size = stream.seek(size if 0 < size < limit else limit + 1)
-        if size > limit:
+        if stream.seek(limit + 1) > limit:  # It stops at the end, and keeps nothing that it passes.
             raise InputError(
                 f"{path} unpacks to more than {limit // 2**20:,} MiB, the limit for a gzip file of "
                 "its size. If that is right, unpack it yourself, or split it."
