@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -142,14 +142,11 @@ def lora_layers(model: nn.Module) -> dict[str, LoRALinear]:
 @contextmanager
 def lora_disabled(model: nn.Module) -> Iterator[None]:
     """Inside this block the model runs without its LoRA layers' updates."""
-    layers = [layer for layer in lora_layers(model).values() if layer.enabled]
-    try:
-        for layer in layers:
+    with ExitStack() as afterwards:
+        for layer in lora_layers(model).values():
+            afterwards.callback(setattr, layer, "enabled", layer.enabled)
             layer.enabled = False
         yield
-    finally:
-        for layer in layers:
-            layer.enabled = True
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -158,7 +155,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def changing_weights(model: nn.Module) -> dict[str, Tensor]:
     """What trains, and a custom layer's buffers, which it may change by itself."""
-    weights: dict[str, Tensor] = dict(trainable(model))
+    weights: dict[str, Any] = trainable(model)
     for path, layer in lora_layers(model).items():
         weights |= {f"{path}.{name}": tensor for name, tensor in own_state(layer).items()}
     return weights
@@ -174,8 +171,11 @@ def outer_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
 
 def linear_paths(model: nn.Module) -> list[str]:
     """The linears that can be adapted or quantised, which is all of them but the head."""
-    paths = [path for path, module in outer_modules(model) if hasattr(module, "in_features")]
-    return [path for path in paths if not path.startswith("lm_head")]
+    return [
+        path
+        for path, module in outer_modules(model)
+        if hasattr(module, "in_features") and not path.startswith("lm_head")
+    ]
 
 
 def target_paths(

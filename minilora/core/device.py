@@ -86,8 +86,11 @@ def find_card(index: int) -> Device:
     torch.cuda.empty_cache()  # What an earlier run in this process left cached is free too.
     free, _ = torch.cuda.mem_get_info(index)
     system = "wsl" if "microsoft" in platform.release().lower() else sys.platform
-    has_flash = torch.backends.cuda.is_flash_attention_available()
-    return replace(card(capability, free, f"cuda:{index}"), has_flash=has_flash, system=system)
+    return replace(
+        card(capability, free, f"cuda:{index}"),
+        has_flash=torch.backends.cuda.is_flash_attention_available(),
+        system=system,
+    )
 
 
 def check_build(capability: tuple[int, int], architectures: list[str]) -> None:

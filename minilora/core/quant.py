@@ -22,7 +22,7 @@ from .device import activation_bits
 BLOCK = 64  # how many 4-bit weights share a scale
 # By bits. Each leaves room for a step and a quotient that bf16 has rounded.
 LARGEST_CODE = {8: 126, 7: 63}
-SPREAD = 64  # how many channels an outlier is spread over
+SPREAD = 64  # how many channels an outlier is spread over, in a narrow layer
 
 # On import, bitsandbytes warns that it lacks an inference kernel which we do not use.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -148,9 +148,9 @@ class RotatedMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        step = ctx.layer.stored("step").to(grad.dtype)
         # This product sums over W's rows, so their steps must go in before it.
-        return times_hadamard(times_codes(grad * step, ctx.layer.packed)), None
+        scaled = grad * ctx.layer.stored("step").to(grad.dtype)
+        return times_hadamard(times_codes(scaled, ctx.layer.packed)), None
 
 
 def times_codes(x: Tensor, codes: Tensor) -> Tensor:
@@ -172,9 +172,14 @@ def round_rows(x: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
 
 def times_hadamard(x: Tensor) -> Tensor:
     """x H, for a block-diagonal Hadamard matrix H. Since H H = I, it is also the way back."""
-    size = math.gcd(x.shape[-1], SPREAD)
-    blocks = x.reshape(-1, size)  # [rows * width / size, size]
-    return (blocks @ hadamard(size, x.dtype, x.device)).view(x.shape)
+    width = x.shape[-1]
+    size = math.gcd(width, SPREAD)
+    blocks = x.reshape(-1, size) @ hadamard(size, x.dtype, x.device)  # [rows * width / size, size]
+    # A wide model has larger outliers. Mixing up to 32 blocks too makes one large H of two small.
+    if width >= 2048:
+        count = math.gcd(width // size, 32)
+        blocks = hadamard(count, x.dtype, x.device) @ blocks.view(-1, count, size)
+    return blocks.reshape(x.shape)
 
 
 @functools.cache
@@ -199,7 +204,7 @@ def quantize(weight: Tensor, kind: str) -> QuantLinear:
         weight = times_hadamard(weight)
         # A step that bf16 holds exactly is the same in every compute dtype.
         step = round_rows(weight)[1].bfloat16().float()  # [out_features, 1]
-        return W8A8Linear((weight / step).round_().to(torch.int8), step[:, 0])
+        return W8A8Linear(weight.div_(step).round_().to(torch.int8), step[:, 0])
 
     from bitsandbytes import functional as bnb
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from minilora.core.adapt import trainable
 from minilora.core.batch import Batch, Example, make_batch
-from minilora.core.loss import token_losses
 from minilora.training.objective import Objective
 
 
@@ -23,14 +22,15 @@ class TwoAtOnce(Objective):
         self.helper = ThreadPoolExecutor(1)  # It lasts, so that its memory need not be paged again.
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
+        usual_loss: Any = super().loss
         if len(batch.examples) != 2 or not torch.is_grad_enabled():
-            return token_losses(model, batch).sum()
+            return usual_loss(model, batch)
         params = list(trainable(model).values())
         threads = torch.get_num_threads()
 
         def of_row(example: Example) -> list[Tensor]:
             torch.set_num_threads(threads // 2)
-            loss = token_losses(model, make_batch([example])).sum()
+            loss = usual_loss(model, make_batch([example]))
             # backward() would add to .grad in any order, and so round differently in each run.
             return [loss.detach(), *torch.autograd.grad(loss, params)]
 

@@ -33,6 +33,6 @@ def make_local(
 
 
 def listed_as_local(kinds: list[str], count: int) -> list[int]:
-    if len(kinds) != count or any(kind not in (LOCAL, GLOBAL) for kind in kinds):
+    if len(kinds) != count or set(kinds) - {LOCAL, GLOBAL}:
         raise ValueError(f"layer_types must be {LOCAL} or {GLOBAL} for each of the {count} layers")
     return [index for index, kind in enumerate(kinds) if kind == LOCAL]

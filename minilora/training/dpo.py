@@ -7,7 +7,7 @@ It is an ordinary objective, which gets nothing from the trainer that a plug-in 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -45,14 +45,13 @@ class DPO(Objective):
 def log_likelihoods(model: Any, batch: Batch) -> Tensor:
     """log p(answer | prompt) for each example: [examples]."""
     losses = token_losses(model, batch)  # [targets]
-    return -torch.stack([of_example.sum() for of_example in losses.split(batch.counts)])
+    return -torch.stack(list(map(torch.sum, losses.split(batch.counts))))
 
 
 def pair_sums(policy: Tensor, reference: Tensor, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
     """The summed loss and figures, from log-likelihoods that alternate chosen and rejected."""
     rewards = beta * (policy - reference)  # [2 * pairs]
-    chosen, rejected = rewards.view(-1, 2).unbind(dim=1)  # each [pairs]
-    margins = chosen - rejected
+    margins = rewards[0::2] - rewards[1::2]  # [pairs], the chosen less the rejected
     figures = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.sum()}
     return -F.logsigmoid(margins).sum(), figures
 
@@ -60,11 +59,8 @@ def pair_sums(policy: Tensor, reference: Tensor, beta: float) -> tuple[Tensor, d
 @contextmanager
 def values_replaced(values: dict[Tensor, Tensor]) -> Iterator[None]:
     """Inside this block each tensor holds another value. Nothing is copied."""
-    own = {tensor: tensor.data for tensor in values}
-    try:
+    with ExitStack() as afterwards:
         for tensor, value in values.items():
+            afterwards.callback(setattr, tensor, "data", tensor.data)
             tensor.data = value
         yield
-    finally:
-        for tensor, value in own.items():
-            tensor.data = value

@@ -138,11 +138,20 @@ def test_the_c_function_never_gets_too_few_scales():
         four_bit.rebuilt(layer, torch.float32)
 
 
-@pytest.mark.parametrize("width", [1, 13, 24, 96, 192])
+@pytest.mark.parametrize("width", [1, 13, 24, 96, 192, 2048, 2304, 2051])
 def test_the_rotation_is_orthogonal_and_its_own_inverse(width):
     matrix = times_hadamard(torch.eye(width))
     torch.testing.assert_close(matrix, matrix.T)
     torch.testing.assert_close(matrix @ matrix, torch.eye(width))
+
+
+@pytest.mark.parametrize(("width", "spread"), [(1536, 64), (4096, 2048), (11008, 256), (4544, 64)])
+def test_a_wide_layer_spreads_an_outlier_further(width, spread):
+    x = torch.zeros(2, 3, width)
+    x[1, 2, 77] = 1
+    shares = times_hadamard(x).abs()
+    assert shares.count_nonzero() == shares[1, 2].count_nonzero() == spread
+    assert shares.max().item() == pytest.approx(spread**-0.5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 1), (1, 5)])

@@ -63,7 +63,7 @@ def test_an_error_in_either_thread_comes_out_once_both_have_stopped(
         finished.append(torch.get_num_threads())
         return result
 
-    monkeypatch.setattr(threads, "token_losses", losses)
+    monkeypatch.setattr("minilora.training.objective.token_losses", losses)
     batch = minilora.make_batch(tiny.random_examples(random.Random(1), 2)[:2])
     with pytest.raises(MemoryError):
         threads.TwoAtOnce().loss(adapted(), batch)
