@@ -97,5 +97,4 @@ class Others(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (mean_row,) = ctx.saved_tensors
-        return mean_row * grad[:, None], None, None, None
+        return ctx.saved_tensors[0] * grad[:, None], None, None, None
