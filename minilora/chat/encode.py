@@ -5,6 +5,7 @@ import re
 from array import array
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
+from typing import Any
 
 from minilora.chat.answers import Marked, Pieces, Text, mark_answers
 from minilora.chat.conversation import Conversation, Remarks, Shared
@@ -48,6 +49,7 @@ class Record:
     first_prompt: int = 0
     all_prompts: int = 0
     row_hash: int = 0  # of its row's cells, so no model or format changes it
+    question: Any = None  # If it is only a prompt, this has all that a reward needs of its row.
 
     @property
     def example(self) -> Example:
@@ -86,8 +88,7 @@ class Encoder:
 
     def encode_chat(self, chat: Conversation, remarks: Remarks) -> list[Record]:
         form = self.form
-        first = next((turn.text for turn in chat.turns if turn.role == "user"), "")
-        prompts = "\n".join(turn.text.strip() for turn in chat.turns if turn.role != "assistant")
+        written = written_prompts(chat)
         for turn in chat.turns:
             if turn.role == "assistant":  # The template adds the end token.
                 turn.text = form.without_end(turn.text)
@@ -115,10 +116,29 @@ class Encoder:
         records = self.encode_marked(marked, remarks, untrained)
 
         reasons = any(turn.reasoning or "</think>" in turn.text for turn in answers.values())
+        self.narrow_shared(chat, reasons)
+        return self.with_hashes(records, written, marked.prompts, answers[wanted[-1]].text)
+
+    def encode_prompt(self, prompt: Conversation | str) -> list[Record]:
+        """Just as generation takes it. It has no target, since the model is to answer it."""
+        ids = array("i", self.form.prompt_ids(prompt))
+        if len(ids) >= self.max_length:
+            raise self.too_long()
+        if isinstance(prompt, str):
+            written = [prompt]
+        else:
+            written = written_prompts(prompt)
+            self.narrow_shared(self.form.prepare(prompt, []), reasons=False)
+        return self.with_hashes([Record(ids, bytes(len(ids)), len(ids))], written, [])
+
+    def narrow_shared(self, chat: Conversation, reasons: bool) -> None:
         own = Shared(chat.system, chat.tools, reasons)
         self.shared = own.narrowed(self.shared or own)
-        written = [first, prompts] if first else []
-        return self.with_hashes(records, written, marked.prompts, answers[wanted[-1]].text)
+
+    def too_long(self) -> Skip:
+        if self.cuts:
+            return Skip(f"the prompt fills --max-length {self.max_length}")
+        return Skip(f"longer than {self.max_length:,} tokens")
 
     def encode_marked(
         self, marked: Marked, remarks: Remarks, untrained: Pieces | None = None
@@ -151,10 +171,8 @@ class Encoder:
                 )
 
         # An answer without its end would teach the model not to finish.
-        if not self.cuts and (is_cut or not records):
-            raise Skip(f"longer than {limit:,} tokens")
-        if not records:
-            raise Skip(f"the prompt fills --max-length {limit}")
+        if not records or (is_cut and not self.cuts):
+            raise self.too_long()
         if is_cut:
             remarks.append(f"cut at --max-length {limit}, with no end token")
         if len(texts) > 1:
@@ -179,6 +197,13 @@ class Encoder:
             record.first_prompt = own[0]
             record.all_prompts = own[-1]
         return records
+
+
+def written_prompts(chat: Conversation) -> list[str]:
+    """Its first prompt, and all of them."""
+    first = next((turn.text for turn in chat.turns if turn.role == "user"), "")
+    prompts = "\n".join(turn.text.strip() for turn in chat.turns if turn.role != "assistant")
+    return [first, prompts] if first else []
 
 
 def only(pieces: Pieces, indices: list[int], kept: list[int]) -> Pieces:

@@ -8,17 +8,18 @@ from minilora.files import names
 from minilora.files.folder import claim_file, write_file
 from minilora.options.config import Config, options_of
 from minilora.run.checkpoint import past_run
-from minilora.run.log import curve, held_out_curves, held_out_figures, last_step
+from minilora.run.log import held_out_curves, held_out_figures, last_step, training_curves
 from minilora.system.disk import Json
 from minilora.system.memory import GIB
 from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
 
+MEASURE = ("objective", "objective plug-in", "beta", "reward", "reward plug-in")
 COMPARABLE = "The scores are those of best/, on the same held-out rows. A small gap can be chance."
 NOT_COMPARABLE = (
-    "Warning: these runs' held-out tokens or objectives differ, or are unknown, so their losses "
-    "cannot be compared. A --metric can, if all had the same rows: the same --data and "
-    "--split-seed, or the same --eval-data."
+    "Warning: these runs' held-out tokens, objectives or rewards differ, or are unknown, so their "
+    "losses and rewards cannot be compared. A --metric can, if all had the same rows: the same "
+    "--data and --split-seed, or the same --eval-data."
 )
 
 
@@ -88,15 +89,14 @@ def comparability(runs: list[Json]) -> str:
         tokens = run["best"] and run["data"].get("held-out")
         if not tokens:
             return NOT_COMPARABLE
-        measures.add((tokens, *map(run["stored"].get, ("objective", "objective plug-in", "beta"))))
+        measures.add((tokens, *map(run["stored"].get, MEASURE)))
     return NOT_COMPARABLE if len(measures) > 1 else COMPARABLE
 
 
 def picture(runs: dict[str, Json]) -> str:
-    histories = [run["history"] for run in runs.values()]
-    held_out = list(map(held_out_curves, histories))
     panels = {}
-    for figure in dict.fromkeys(name for curves in held_out for name in curves):
-        panels[f"held-out {figure}"] = [curves.get(figure, []) for curves in held_out]
-    panels["training loss"] = [curve(history, "loss") for history in histories]
+    for kind, curves_of in (("held-out", held_out_curves), ("training", training_curves)):
+        by_run = [curves_of(run["history"]) for run in runs.values()]
+        for figure in dict.fromkeys(name for curves in by_run for name in curves):
+            panels[f"{kind} {figure}"] = [curves.get(figure, []) for curves in by_run]
     return curves_svg(panels, list(runs))

@@ -13,6 +13,7 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -38,9 +39,9 @@ from minilora.run.evaluation import (
     plan_scoring,
 )
 from minilora.run.loaded import Loaded, load_model
-from minilora.run.log import curve, figures_text
-from minilora.run.metrics import BUILT_IN
-from minilora.run.prepare import check_objective, read_data, with_metric
+from minilora.run.log import figures_text, held_out_curves
+from minilora.run.metrics import BUILT_IN, mean_reward
+from minilora.run.prepare import read_data, with_metric, with_objective
 from minilora.system.disk import Json
 from minilora.system.memory import tune_allocator
 from minilora.system.terminal import chose, note, printable
@@ -53,7 +54,7 @@ from minilora.training.passes import BEST_PASS, largest_useful_pass
 ROW_SETTINGS = (
     "data", "eval_data", "eval_fraction", "seed", "split_seed", "max_rows", "encoding",
     "max_length", "train_on", "objective", "beta", "ignore_columns", "metric", "max_new_tokens",
-    *STORED_ONLY,
+    "reward", "samples", *STORED_ONLY,
 )
 # A whole model has these built into its chat template, where they cannot read a row's columns.
 FORMAT_SETTINGS = (
@@ -77,34 +78,22 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     config = description.config
     path = predictions_path(config)
     scoring = plan_scoring(examples, description)
-    micro_tokens = tokens_in_a_pass(config, examples)
+    reference = None
     if config.objective == "dpo":
-        reference = reference_losses(run, description, examples, micro_tokens)
+        reference = reference_losses(run, description, examples)
     loaded = load_model(description, max(examples.lengths()))
+    loaded.answers_at_once = config.batch_size
     tune_allocator(keep_freed=True)
 
-    losses, hits, counts = example_sums(loaded.model, examples, micro_tokens).T  # each [examples]
-    tokens = int(counts.sum())
-    token_loss = losses.sum().item() / tokens
-    if config.objective == "dpo":
-        pair_loss, sums = pair_sums(-losses, -reference, config.beta)
-        totals = {"loss": pair_loss, **sums}
-        figures = {name: total.item() / len(examples) for name, total in totals.items()}
-    elif plugins.objective:
-        plugins.objective.start(loaded)
-        figures = evaluate_means(loaded.model, plugins.objective, examples, micro_tokens)
-    else:
-        figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
-    if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
-        raise RunFailed("The loss is not finite: the model overflows. Try --dtype bf16 or fp32.")
-    figures["token_accuracy"] = hits.sum().item() / tokens
-
     form = description.form
-    lines = {}  # one for each example
-    for record, loss in zip(examples.records, (losses / counts).tolist(), strict=True):
-        _, prompt, _, answer = question_of(record, form, description.max_length)
-        line = {"prompt": prompt, "reference": form.without_empty_block(answer), "loss": loss}
-        lines[id(record)] = line
+    lines: dict[int, Json] = {}  # one for each example
+    for record in examples.records:
+        question = question_of(record, form, description.max_length)
+        answer = form.without_empty_block(question.reference)
+        lines[id(record)] = {"prompt": question.prompt, "reference": answer}
+    figures = {}
+    if not config.samples:  # Prompts alone have no loss.
+        figures = add_losses(loaded, examples, reference, lines.values())
     # The first of a group stands for it.
     rows = [(first.place, lines[id(first)]) for first, *_ in examples.groups]
     if scoring:
@@ -112,17 +101,44 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     if path:
         write_file(path, "".join(json.dumps(line) + "\n" for line in lines.values()))
 
+    tokens = examples.trained_tokens()
     if config.json:
         finite = {name: finite_or_none(value) for name, value in figures.items()}
         left_out = {"skipped_rows": examples.counts.skipped, "cut_rows": examples.counts.cut}
         print(json.dumps({**finite, "trained_tokens": tokens, **left_out}))
     else:
-        print(f"{figures_text(figures)}, over {tokens:,} trained tokens")
+        print(figures_text(figures) + (f", over {tokens:,} trained tokens" if tokens else ""))
     worst = worst_rows(rows, first_metric(scoring))
     text = f"These are {len(examples):,} rows{about}\n{worst}"
     print(printable(text), file=sys.stderr if config.json else sys.stdout)
     if not scoring:
         note("A loss does not show whether answers are right. For that, add --metric exact.")
+
+
+def add_losses(
+    loaded: Loaded, examples: Examples, reference: Any, lines: Iterable[Json]
+) -> dict[str, float]:
+    """Add each example's loss to its line, and return the figures of them all."""
+    config = loaded.description.config
+    objective = loaded.description.plugins.objective
+    micro_tokens = tokens_in_a_pass(config, examples)
+    losses, hits, counts = example_sums(loaded.model, examples, micro_tokens).T  # each [examples]
+    tokens = int(counts.sum())
+    token_loss = losses.sum().item() / tokens
+    if config.objective == "dpo":
+        pair_loss, sums = pair_sums(-losses, -reference, config.beta)
+        totals = {"loss": pair_loss, **sums}
+        figures = {name: total.item() / len(examples) for name, total in totals.items()}
+    elif objective:
+        objective.start(loaded)
+        figures = evaluate_means(loaded.model, objective, examples, micro_tokens)
+    else:
+        figures = {"loss": token_loss, "perplexity": math.exp(min(token_loss, LARGEST_LOSS))}
+    if not (math.isfinite(figures["loss"]) and token_loss < LARGEST_LOSS):
+        raise RunFailed("The loss is not finite: the model overflows. Try --dtype bf16 or fp32.")
+    for line, loss in zip(lines, (losses / counts).tolist(), strict=True):
+        line["loss"] = loss
+    return figures | {"token_accuracy": hits.sum().item() / tokens}
 
 
 def stored_settings(run: Json, wanted: Iterable[str]) -> Json:
@@ -140,7 +156,7 @@ def settings_to_read_with(run: Json, given: Json) -> Json:
 
 
 def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description, Examples]:
-    if not curve(run["history"], "eval_loss"):
+    if not held_out_curves(run["history"]):
         raise InputError(f"The run in {run['folder']} held no rows out. Give some with --data.")
     try:
         config = resolve(settings_to_read_with(run, given))
@@ -181,8 +197,9 @@ def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Descr
         with suppress(InputError), redirect_stderr(io.StringIO()):
             open_files(resolve(as_pairs), None, TO_SCORE)
             given = as_pairs
-    config = resolve(given)
-    check_objective(config, plugins)
+    if run and run["stored"].get("objective") == "grpo":
+        given = stored_settings(run, ("objective", "reward", "max_new_tokens")) | given
+    config = with_objective(resolve(given), plugins)
     files = open_files(config, plugins.objective, TO_SCORE)
     shapes = [file.shape for file in files]
     if run and all(shape.text for shape in shapes):  # It is divided as the run's text was.
@@ -228,9 +245,7 @@ def tokens_in_a_pass(config: Config, examples: Examples) -> int:
     return micro_tokens
 
 
-def reference_losses(
-    run: Json | None, scored: Description, examples: Examples, micro_tokens: int
-) -> Tensor:
+def reference_losses(run: Json | None, scored: Description, examples: Examples) -> Tensor:
     """DPO's reference is the model as its run started. It is freed before the trained one loads."""
     config = scored.config
     start = replace(config, adapter=None, chat_template="none")
@@ -256,13 +271,13 @@ def reference_losses(
             saved = run["start_weights"].get(name, tensor)
             if saved.shape == tensor.shape:
                 tensor.data.copy_(saved)
-    return example_sums(model, examples, micro_tokens)[:, 0]
+    return example_sums(model, examples, tokens_in_a_pass(config, examples))[:, 0]
 
 
 def score(loaded: Loaded, scoring: Scoring, figures: Json, rows: list[tuple[str, Json]]) -> None:
     """Add each metric's score to the `figures`, and each response and its scores to its line."""
     config = loaded.description.config
-    answers = add_scores(figures, loaded, scoring, config.batch_size)
+    answers = add_scores(figures, loaded, scoring)
     unfinished = sum(not completion.ended for _, completion in answers)
     if unfinished:
         note(f"{unfinished:,} of the answers did not end within {scoring.max_new_tokens} tokens.")
@@ -271,14 +286,14 @@ def score(loaded: Loaded, scoring: Scoring, figures: Json, rows: list[tuple[str,
         for name, metric in scoring.metrics.items():
             line[name] = None
             # A user's function may be slow, so it sees single rows only if they are written.
-            if config.predictions or metric in BUILT_IN.values():
+            if config.predictions or metric in (mean_reward, *BUILT_IN.values()):
                 with suppress(ArithmeticError, ValueError):  # A correlation needs several rows.
                     line[name] = finite_or_none(metric([answer]))
 
 
 def worst_rows(rows: list[tuple[str, Json]], metric: str | None) -> str:
     """The lowest scores, and among equals the highest losses. A row is a place and its line."""
-    ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -row[1]["loss"]))
+    ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -row[1].get("loss", 0)))
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
     for place, line in ranked[:WORST_SHOWN]:
         text.append(place)

@@ -15,9 +15,10 @@ from minilora.options.plugins import Plugins
 from minilora.run.data import open_files, read_prompts
 from minilora.run.describe import describe
 from minilora.run.evaluation import progress_bar
-from minilora.run.loaded import Completion, Loaded, load_model, sampling_of
+from minilora.run.loaded import Loaded, load_model, sampling_of
 from minilora.system.memory import tune_allocator
 from minilora.system.terminal import note, printable
+from minilora.training.objective import Sample
 
 UNFINISHED = "did not end within --max-new-tokens or the model's length."
 
@@ -42,7 +43,7 @@ def generate(config: Config, plugins: Plugins) -> None:
         stream(loaded, ids[0], sampling)
     else:
         unfinished = 0
-        answers: Iterable[Completion] = loaded.complete(ids, sampling)
+        answers: Iterable[Sample] = loaded.complete(ids, sampling)
         if not sys.stdout.isatty():  # In a terminal, the answers themselves show the progress.
             answers = progress_bar(answers, "answering", len(ids))
         for (prompt, _), answer in zip(prompts, answers, strict=True):

@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,17 @@ from minilora.run.checkpoint import best_evaluation, merit, past_run
 from minilora.run.data import Datasets
 from minilora.run.evaluation import add_scores, evaluate_means, first_metric, plan_scoring
 from minilora.run.loaded import Loaded
-from minilora.run.log import curve, figures_text, held_out_curves, held_out_figures, shown
+from minilora.run.log import (
+    curve,
+    figures_text,
+    held_out_curves,
+    held_out_figures,
+    shown,
+    training_curves,
+)
 from minilora.run.plan import Plan
 from minilora.run.prepare import count_parameters
-from minilora.system.disk import Json
+from minilora.system.disk import Json, as_list
 from minilora.system.memory import GIB, peak_memory
 from minilora.system.terminal import chose, command_line, note, printable
 from minilora.training.distributed import World
@@ -63,17 +71,20 @@ def print_plan(model: Decoder, config: Config, device: Device, steps: int, plan:
     print(json.dumps(facts) if config.json else in_columns(facts))
 
 
-def sample_prompt(data: Datasets) -> list[int]:
-    """The first example up to its first answer, or the start of a plain text."""
-    record = (data.held_out or data.training).groups[0][0]
-    return record.ids[: record.prompt_length or min(32, len(record.ids) // 2)].tolist()
+def sample_prompts(loaded: Loaded, data: Datasets) -> list[list[int]]:
+    """Examples up to their first answer, or the start of a plain text."""
+    config = loaded.description.config
+    if config.eval_fraction == 0:
+        return []
+    count = 3 if config.samples else 1  # Only the answers show whether a reward is being gamed.
+    records = [first for first, *_ in (data.held_out or data.training).groups[:count]]
+    return [one.ids[: one.prompt_length or min(32, len(one.ids) // 2)].tolist() for one in records]
 
 
-def sample_answer(loaded: Loaded, data: Datasets) -> str | None:
-    if loaded.description.config.eval_fraction == 0:
-        return None
-    (answer,) = loaded.complete([sample_prompt(data)], Sampling(SAMPLE_TOKENS))
-    return answer.text if answer.ended else f"{answer.text} [...]"
+def sample_answers(loaded: Loaded, data: Datasets) -> list[str]:
+    sampling = Sampling(SAMPLE_TOKENS, batch_size=loaded.answers_at_once)
+    answers = loaded.complete(sample_prompts(loaded, data), sampling)
+    return [answer.text if answer.ended else f"{answer.text} [...]" for answer in answers]
 
 
 def print_summary(
@@ -86,7 +97,7 @@ def print_summary(
     folder: Path,
 ) -> None:
     """Sharded processes must all take part in what this computes."""
-    answer = sample_answer(loaded, data)
+    answers = sample_answers(loaded, data)
     earlier = earlier_scores(loaded, plan.micro_tokens, world)
     if not world.first:
         return
@@ -110,10 +121,9 @@ def print_summary(
 
     result = {"output": str(folder), "best": str(best_folder), "steps": step, "eval_loss": None}
     lines = {}
-    if answer is not None:
-        lines["Prompt"] = repr(shortened(loaded.tokenizer.decode(sample_prompt(data))))
-        lines["Answer before"] = repr(progress["answer_before"] or "")
-        lines["Answer after"] = repr(answer)
+    for name, points in training_curves(history).items():
+        if name != "loss":
+            lines[f"Sampled {name}"] = change(name, points[0][1], points[-1][1])
     for name, points in held_out_curves(history).items():
         result[f"eval_{name}"] = points[-1][1]
         lines[f"Held-out {name}"] = change(name, points[0][1], points[-1][1])
@@ -130,6 +140,12 @@ def print_summary(
         print(json.dumps(result))
         return
 
+    # An older checkpoint holds one answer, or none.
+    befores = as_list(progress["answer_before"] or "")
+    for prompt, before, after in zip(sample_prompts(loaded, data), befores, answers, strict=False):
+        asked = shortened(loaded.tokenizer.decode(prompt))
+        texts = {"Prompt": asked, "Answer before": before, "Answer after": after}
+        print(in_columns({name: repr(text) for name, text in texts.items()}))
     option = "adapter" if lora_layers(model) else "model"
     lines[option.capitalize()] = str(folder)
     if best_folder != folder:
@@ -159,18 +175,19 @@ def earlier_scores(loaded: Loaded, micro_tokens: int, world: World) -> dict[str,
     if run:
         try:
             with redirect_stderr(io.StringIO()):  # It would read as if of this run's rows.
-                found = rows_held_out(run, given, Plugins(family=loaded.description.plugins.family))
+                plugins = Plugins(family=loaded.description.plugins.family)
+                description, examples = rows_held_out(run, given, plugins)
+                found = description, examples, plan_scoring(examples, description)
         except InputError:
-            note("The earlier run has no held-out rows that can be found, to score them again.")
+            note("The earlier run has no held-out rows that can be found and scored again.")
     if not all(world.gather(bool(found))):  # Another machine may not have the files.
         return {}
-    description, examples = found
+    description, examples, scoring = found
     now = {}
     had_own_objective = "objective" in run["stored"].get("plugins", ())
     if description.config.objective == "sft" and not had_own_objective:
         now = evaluate_means(loaded.model, Objective(), examples, micro_tokens, world)
-    scoring = plan_scoring(examples, description)
     if scoring:
-        add_scores(now, loaded, scoring, config.batch_size, world)
+        add_scores(now, replace(loaded, description=description), scoring)
     then = held_out_figures(run["history"], run["step"])
     return {name: (then.get(name), value) for name, value in now.items()}

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minilora.commands.summary import ALL_OVERFLOWED, print_plan, print_summary, sample_answer
+from minilora.commands.summary import ALL_OVERFLOWED, print_plan, print_summary, sample_answers
 from minilora.core.adapt import add_lora, lora_layers
 from minilora.core.device import Device
 from minilora.core.lora import LoRALinear
-from minilora.errors import RunFailed, WriteFailed
+from minilora.errors import InputError, RunFailed, WriteFailed
 from minilora.files import names
 from minilora.files.folder import Folder, NameTaken, claim_run
 from minilora.options.config import Config
@@ -44,11 +44,12 @@ from minilora.run.prepare import (
 )
 from minilora.run.processes import start_processes, using_tf32
 from minilora.run.results import begin_results, save_if_best, save_last
+from minilora.run.rewards import TIED_STEPS, RewardFailed, check_learning
 from minilora.system.disk import Json
 from minilora.system.memory import managing_memory, share_with_the_system, tune_allocator
 from minilora.system.terminal import catching_signals, chose, command_line, ignoring_signals, note
 from minilora.training.distributed import World
-from minilora.training.loop import TrainState, finite_or_none
+from minilora.training.loop import TrainState, finite_or_none, roll_out
 from minilora.training.objective import Objective
 from minilora.training.schedule import Hyperparameters, step_groups
 
@@ -139,7 +140,7 @@ def train_in(
             if folder:
                 begin_results(folder, description, progress)
             if state.step == 0:
-                progress["answer_before"] = sample_answer(loaded, data)
+                progress["answer_before"] = sample_answers(loaded, data)
             run_steps(loaded, state, data, hyper, objective, plan, progress, world, folder, signals)
             if folder:
                 folder.publish()
@@ -170,16 +171,31 @@ def run_steps(
         """It is done once for a step, and only if rows are held out."""
         if not data.held_out or ends_in_evaluation(history):
             return
-        figures = evaluate_means(state.model, objective, data.held_out, state.micro_tokens, world)
-        is_finite = math.isfinite(figures["loss"])
+        figures = {}
+        if not config.samples:  # Prompts alone have no loss.
+            figures = evaluate_means(
+                state.model, objective, data.held_out, state.micro_tokens, world
+            )
+        is_finite = math.isfinite(figures.get("loss", 0))
         if plan.scoring and is_finite:
-            add_scores(figures, loaded, plan.scoring, plan.answers_at_once, world)
+            add_scores(figures, loaded, plan.scoring)
         record = {f"eval_{name}": finite_or_none(figures[name]) for name in figures}
         log({"step": state.step} | record)
         if not is_finite:
             raise divergence(state)
         if folder:
             save_if_best(folder, loaded, progress, metric)
+
+    def take_step() -> Json:
+        began = time.perf_counter()
+        step = state.step + 1
+        if config.samples:
+            prompts = [one.question for (one,) in step_groups(data.training.groups, hyper, step)]
+            groups, figures = roll_out(objective, prompts, hyper.seed, step, world)
+        else:
+            groups, figures = step_groups(data.training, hyper, step), {}
+        record = step_within_memory(state, groups, hyper, objective, world)
+        return record | figures | {"seconds": time.perf_counter() - began}
 
     def is_due(interval: int | None) -> bool:
         return state.step % (interval or hyper.steps) == 0
@@ -197,9 +213,10 @@ def run_steps(
         stopped = False
         saved_at = time.monotonic()
         while state.step < hyper.steps and not (stopped or is_out_of_patience()):
-            groups = step_groups(data.training, hyper, state.step + 1)
-            record = step_within_memory(state, groups, hyper, objective, world)
+            record = take_step()
             log(record)
+            if state.step == TIED_STEPS:
+                check_learning(history)
             if state.incurable_overflows >= min(OVERFLOWS_TO_DIVERGE, hyper.steps):
                 raise divergence(state)
             if state.step == hyper.steps:
@@ -255,10 +272,10 @@ def offering_to_resume(folder: Folder | None, progress: Json, state: TrainState)
     """A run that is stopped from outside says how to go on."""
     try:
         yield
-    except (Stopped, WriteFailed, NameTaken) as error:
+    except (Stopped, WriteFailed, NameTaken, RewardFailed) as error:
         history = progress["history"]
-        # If the user took a name while the run went on, the steps so far must not be lost for that.
-        if folder and isinstance(error, NameTaken):
+        # The steps so far must not be lost for a name that the user took, or a fault in a reward.
+        if folder and isinstance(error, InputError):
             if ends_in_evaluation(history):
                 history.pop()  # The resumed run evaluates again, and can save best/ then.
             if history:
@@ -267,4 +284,5 @@ def offering_to_resume(folder: Folder | None, progress: Json, state: TrainState)
         if folder and folder.owns(names.SETTINGS):
             command = command_line("train", "--output", folder.destination, "--resume")
             remedy = f"To go on (from Python, with resume=True):\n  {command}"
-        raise RunFailed(f"{error} {remedy}") from None
+        kind = InputError if isinstance(error, RewardFailed) else RunFailed
+        raise kind(f"{error} {remedy}") from error.__cause__

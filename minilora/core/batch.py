@@ -93,5 +93,5 @@ def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") 
 
 
 def is_valid(example: Example) -> bool:
-    ids, trained = example
-    return len(ids) == len(trained) and any(trained) and not trained[0]
+    trained = example.trained
+    return len(example.ids) == len(trained) and any(trained) and not trained[0]

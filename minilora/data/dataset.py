@@ -16,7 +16,7 @@ from minilora.chat.format import Format
 from minilora.chat.tokenizer import BREAK, Tokenizer, readable
 from minilora.core.batch import Example
 from minilora.data.dialects import USE_TEMPLATES, Shape, detect, sides_of
-from minilora.data.examples import Examples, RowCounts
+from minilora.data.examples import Examples, Question, RowCounts
 from minilora.data.files import Split
 from minilora.data.readers import make_row
 from minilora.data.rows import Row, RowTemplate, Templates, column, listed, naming
@@ -51,6 +51,7 @@ class Reading:
     checks_unused: bool  # Templates, or an objective of the user's, choose their own columns.
     expand: Callable[[Json], list[Json]] | None  # the objective's rows for each row of a file
     reason_to_skip: Callable[[list[Example]], str | None] | None
+    prompts_only: bool  # The model is to answer them. All other cells are for its reward.
 
     def fits(self, names: Iterable[str]) -> int:
         columns = dict.fromkeys(names)
@@ -170,16 +171,51 @@ class DataFile:
             return content, Conversation([form.user_turn(content)])
         return content, content
 
+    def read_reference(self, row: Row, form: Format) -> str:
+        """The answer that read_prompt() leaves out. It is empty if there is none."""
+        content = self.read(row, self.shape, str, [])
+        if isinstance(content, str):
+            return content.rpartition(form.answer_after)[2] if form.answer_after else ""
+        last = content.turns[-1]
+        return last.text if last.role == "assistant" else ""
+
+    def encode_prompt(self, row: Row, encoder: Encoder) -> list[Record]:
+        text, content = self.read_prompt(row, encoder.form)
+        reference = self.read_reference(row, encoder.form)
+        if not text.strip():
+            raise Skip("no prompt or text")
+        if self.reading.answers and not reference.strip():
+            raise Skip("no answer")
+        if isinstance(content, Conversation):
+            self.check_prompt(content, encoder.form)
+        (record,) = encoder.encode_prompt(content)
+        record.question = Question(row.place, text, record.ids, reference, row)
+        return [record]
+
     def encode(self, row: Row, encoder: Encoder, remarks: Remarks) -> list[Record]:
-        shape = self.shape
         form = encoder.form
-        check_marks(row, shape, self.reading.split)
-        content = self.read(row, shape, form.escape, remarks)
+        check_marks(row, self.shape, self.reading.split, only_split=self.reading.prompts_only)
+        if self.reading.prompts_only:
+            return self.encode_prompt(row, encoder)
+        content = self.read(row, self.shape, form.escape, remarks)
         if isinstance(content, str):
             check_round_trip(row, content, form.tokenizer, remarks)
             return encoder.encode_text(content, remarks)
 
-        turns = content.turns
+        self.check_prompt(content, form)
+        records = encoder.encode_chat(content, remarks)
+        turns = content.with_system(form.shared.system or form.system).turns
+        if LITERAL in form.source and len(turns) > 3 and not any(self.reading.templates):
+            raise InputError(
+                "it has several turns, and this format would join them with no roles. Add "
+                "--chat-template none for ### User / ### Assistant turns, or give a chat template."
+            )
+        check_round_trip(row, turns[-1].text, form.tokenizer, remarks)
+        return records
+
+    def check_prompt(self, chat: Conversation, form: Format) -> None:
+        shape = self.shape
+        turns = chat.turns
         is_asked = any(turn.text.strip() for turn in turns if turn.role == "user")
         if not (is_asked or shape.chat or shape.has_turns):
             raise Skip("no prompt or text")
@@ -192,15 +228,6 @@ class DataFile:
                 f"  --prompt-template {shlex.quote(f'{{{shape.columns[0]}}}')} "
                 "--chat-template none --trust-special-tokens"
             )
-        records = encoder.encode_chat(content, remarks)
-        has_several_turns = len(content.with_system(form.shared.system or form.system).turns) > 3
-        if is_literal and has_several_turns and not any(self.reading.templates):
-            raise InputError(
-                "it has several turns, and this format would join them with no roles. Add "
-                "--chat-template none for ### User / ### Assistant turns, or give a chat template."
-            )
-        check_round_trip(row, turns[-1].text, form.tokenizer, remarks)
-        return records
 
     def groups_of(
         self, row: Row, members: list[Row], encoder: Encoder, remarks: Remarks, keeps_text: bool

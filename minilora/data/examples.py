@@ -16,6 +16,7 @@ from minilora.chat.format import Format
 from minilora.chat.tokenizer import readable
 from minilora.core.batch import Example
 from minilora.errors import InputError
+from minilora.system.disk import Json
 from minilora.system.terminal import chose
 
 # What is held out by default.
@@ -38,6 +39,7 @@ class Question(NamedTuple):
     prompt: str  # as the user wrote it
     prompt_ids: Sequence[int]  # as the model reads it. Plain text has none.
     reference: str
+    row: Json | None = None  # all its cells, where the model's answers are to be rewarded
 
 
 @dataclass(repr=False)
@@ -97,6 +99,8 @@ class Examples(Sequence[list[Example]]):
 
 def question_of(record: Record, form: Format, max_length: int) -> Question:
     """A chat asks for its last answer, or in a cut example for the last one that began."""
+    if record.question:
+        return record.question
     tokenizer = form.tokenizer
     if not record.text:
         whole = tokenizer.decode(record.ids).removeprefix(tokenizer.bos)

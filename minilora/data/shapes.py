@@ -30,7 +30,7 @@ def parse_turns(row: Row) -> None:
                 row[name] = value
 
 
-def check_marks(row: Row, shape: Shape, split: Split) -> None:
+def check_marks(row: Row, shape: Shape, split: Split, only_split: bool) -> None:
     """Does the row say that it is not to be used? A column that the shape trains is no mark."""
     marks = {name: cell for name, cell in row.items() if name not in shape.columns}
     if not marks:
@@ -40,7 +40,8 @@ def check_marks(row: Row, shape: Shape, split: Split) -> None:
             raise Skip(f"of another split than the {split.name} one, by the column {name!r}")
     if shape.text and set(shape.columns).isdisjoint(dialects.ANSWERS):
         marks.pop("label", None)  # Beside a text with no answer, it is that text's class.
-    if is_excluded(marks, " If the column means something else, add:\n  --ignore-columns {}"):
+    remedy = " If the column means something else, add:\n  --ignore-columns {}"
+    if not only_split and is_excluded(marks, remedy):
         raise Skip("marked as not to be trained")
 
 

@@ -184,12 +184,20 @@ class Config:
     unfreeze: Names = option((), names, "train", "modules to train whole, by name, or all")
     add_tokens: Names = option((), names, "train preview", "new tokens, whose rows are trained")
 
-    objective: Literal["sft", "dpo"] = option(
-        "sft", word, "train evaluate preview", "learn the answers, or to prefer chosen to rejected")
+    objective: Literal["sft", "dpo", "grpo"] = option(
+        "sft", word, "train evaluate preview",
+        "learn the answers, to prefer chosen to rejected, or from a reward")
     beta: float = option(
         0.1, POSITIVE, "train evaluate", "for dpo; a higher one stays nearer the start")
+    reward: Literal["exact", "number"] | None = option(
+        None, word, "train evaluate preview",
+        "for grpo, 1 if an answer ends and matches the row's")
+    # Once a run has begun, this is set just if its objective samples its own examples.
+    samples: int | None = option(
+        None, in_range(int, 2, 1024), "train", "for grpo, answers to each prompt (8)")
     batch_size: int = option(
-        16, COUNT, RUNS, "examples or pairs in a step, over all processes; rows answered at once")
+        16, COUNT, RUNS,
+        "examples, pairs or prompts in a step, over all processes; rows answered at once")
     micro_tokens: int | Literal["auto"] = option(
         "auto", COUNT, "train evaluate", "most tokens in a pass, a shared prefix counted once")
     checkpointing: Literal["auto", "on", "off"] = option(
@@ -240,7 +248,8 @@ class Config:
 
     prompt: str | None = option(
         None, text, "generate", "text to answer (with no --data either, a chat)")
-    temperature: float = option(0, AMOUNT, "generate", "0 is greedy; above 0 samples")
+    temperature: float | None = option(
+        None, AMOUNT, "train generate", "0 is greedy; above 0 samples (0; for grpo, 1)")
     top_p: float = option(
         1, in_range(float, 0, 1, but=0), "generate",
         "sample from the likeliest tokens that hold this mass")

@@ -39,6 +39,10 @@ KINDS = {
         is_function,
     ),
     "family": ("a class that takes config.json as a dict", callable),
+    "reward": (
+        "a name, or a function that takes (response, row, ended) and returns a number",
+        is_function,
+    ),
     "metric": (
         "names, or functions that take (responses, references) and return a number",
         lambda value: all(isinstance(one, str) or is_function(one) for one in as_list(value)),
@@ -54,6 +58,7 @@ class Plugins:
     objective: Objective | None = None
     optimizer: MakeOptimizer | None = None
     family: Family | None = None
+    reward: Callable[[str, Json, bool], float] | None = None
     metric: tuple[str | Function, ...] = ()  # functions, and any names that stand among them
 
     def names(self) -> dict[str, str]:

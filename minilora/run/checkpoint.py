@@ -189,14 +189,15 @@ def read_history(folder: Path) -> list[Json]:
 def best_evaluation(history: list[Json], metric: str | None) -> Json | None:
     """Its step, loss and score. Of several that are equally good, it is the first."""
     scores = dict(curve(history, f"eval_{metric}"))
-    losses = curve(history, "eval_loss")
-    found = [{"step": step, "loss": loss, "score": scores.get(step)} for step, loss in losses]
+    losses = dict(curve(history, "eval_loss"))  # Prompts alone have none.
+    found = [{"step": n, "loss": losses.get(n), "score": scores.get(n)} for n in losses or scores]
     return max(found, key=merit, default=None)
 
 
 def merit(evaluation: Json) -> tuple[float, float]:
     """The higher score is better. With equal scores, or none, the lower loss is."""
-    return -math.inf if evaluation["score"] is None else evaluation["score"], -evaluation["loss"]
+    score = evaluation["score"]
+    return -math.inf if score is None else score, -(evaluation["loss"] or 0)
 
 
 def past_run(weights: str | None) -> Json | None:
@@ -261,8 +262,10 @@ def resumed_config(config: Config, progress: Json) -> Config:
         del now["dtype"]
     if config.adapter and before["adapter"]:  # It may have moved, and has its fingerprints.
         del now["adapter"]
-    if not (config.metric or "metric" in (config.plugins or {})):
-        del now["max_new_tokens"]  # A recipe may hold it for `generate`.
+    if not before["samples"]:  # A recipe may hold these for `generate`.
+        del now["temperature"]
+        if not (config.metric or "metric" in (config.plugins or {})):
+            del now["max_new_tokens"]
     # JSON and TOML have lists where the settings have tuples.
     check_same("settings", *json.loads(json.dumps([before, now])))
     if not progress["base"]:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from minilora.chat.conversation import Conversation
 from minilora.chat.encode import Encoder
 from minilora.core.batch import Example
 from minilora.data.dataset import DataFile, Reading, read_examples
-from minilora.data.examples import Examples, hold_out, without_held_out
+from minilora.data.examples import Examples, Question, hold_out, without_held_out
 from minilora.data.files import HELD_OUT, SAMPLE, TRAINING, Split, find_files
 from minilora.data.pairs import equal_sides, pair_rows
 from minilora.data.readers import make_row, read_rows
@@ -44,12 +45,16 @@ def reading_of(
     reason_to_skip: Any = objective and objective.reason_to_skip
     if objective and type(objective).rows is not Objective.rows:
         expand = objective.rows
-    checks_unused = not (any(templates) or expand or "others" in config.ignore_columns)
+    samples = bool(config.samples)
+    checks_unused = not (any(templates) or expand or samples or "others" in config.ignore_columns)
+    if samples:  # Only what compares the model's answer with the row's needs the row's.
+        answers = bool(config.reward or config.metric)
     if config.objective == "dpo" and answers:
         expand = partial(pair_rows, templates=templates)
         reason_to_skip = equal_sides
+    ignored = config.ignore_columns
     return Reading(
-        templates, split, answers, config.ignore_columns, checks_unused, expand, reason_to_skip
+        templates, split, answers, ignored, checks_unused, expand, reason_to_skip, samples
     )
 
 
@@ -70,7 +75,7 @@ def open_files(
         unused = unused_columns(file.first, file.shape)
         reason = "from " + ", ".join(name for name in file.first if name not in unused)
         if unused:
-            reason += f"; not used: {', '.join(unused)}"
+            reason += f"; not {'in the prompt' if config.samples else 'used'}: {', '.join(unused)}"
         chose(what, "the bundled, model-written sample" if name == SAMPLE else name, reason)
     return files
 
@@ -118,7 +123,7 @@ def seed_of_split(config: Config) -> int:
 def encode_rows(rows: Iterable[Json], description: Description) -> list[Example]:
     """Rows from Python, of any shape that a file's may have."""
     numbered = (make_row(row, "rows", number) for number, row in enumerate(rows, 1))
-    file = DataFile("rows", numbered, reading_of(description.config))
+    file = DataFile("rows", numbered, reading_of(replace(description.config, samples=None)))
     return list(chain(*examples_from([file], description)))
 
 
@@ -136,13 +141,15 @@ def read_prompts(files: list[DataFile], description: Description) -> list[tuple[
 
 
 def prompt_ids(prompt: Any, description: Description, number: int = 1) -> list[int]:
-    """For a prompt that is a text, or a list of messages."""
+    """For a prompt that is a text, a list of messages, or one that a rollout was given."""
     form = description.form
+    if isinstance(prompt, Question):
+        return list(prompt.prompt_ids)
     if isinstance(prompt, str):
         return checked_ids(form.bare_prompt(prompt), description)
     if not isinstance(prompt, list | tuple):
         raise InputError(
-            f"generate: prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "
+            f"Prompt {number} is a {type(prompt).__name__}. Give a text, or a list of "
             'messages such as [{"role": "user", "content": "Hello"}].'
         )
     with naming(Row("prompts", number)):

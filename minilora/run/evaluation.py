@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,12 +17,13 @@ from minilora.errors import InputError
 from minilora.models.decoder import Decoder, evaluating
 from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling
 from minilora.run.describe import Description
-from minilora.run.loaded import Completion, Loaded
-from minilora.run.metrics import Answer, Metric, choose_metrics, last_number
+from minilora.run.loaded import Loaded
+from minilora.run.metrics import Answer, Metric, choose_metrics, last_number, mean_reward
+from minilora.run.rewards import rewards_of
 from minilora.system.disk import Json
 from minilora.system.terminal import chose, note
 from minilora.training.distributed import ALONE, World
-from minilora.training.objective import Objective, pass_sums
+from minilora.training.objective import Objective, Sample, pass_sums
 
 T = TypeVar("T")
 GROUPS_AT_ONCE = 256  # These are sorted into passes together, so that many share their prefixes.
@@ -96,6 +97,15 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
     """It refuses or warns now, before any weights are read, if these rows cannot be scored."""
     config = description.config
     metrics = choose_metrics([*description.plugins.metric, *(config.metric or ())])
+    if config.samples and examples:
+        if config.reward or description.plugins.reward:
+            metrics = {"reward": mean_reward, **metrics}
+        if not metrics:
+            raise InputError(
+                "The held-out rows are only prompts, so they have no loss, and need a reward or a "
+                "metric. Give one, or use the script that does. To train without, add "
+                "--eval-fraction 0."
+            )
     if not metrics:
         return None
     if not examples:
@@ -146,30 +156,30 @@ def first_metric(scoring: Scoring | None) -> str | None:
     return next(iter(scoring.metrics)) if scoring else None
 
 
-def add_scores(
-    figures: Json, loaded: Loaded, scoring: Scoring, at_once: int, world: World = ALONE
-) -> list[tuple[Answer, Completion]]:
-    """Answer the questions, and score them. Greedy answers draw no random number from a run."""
+def add_scores(figures: Json, loaded: Loaded, scoring: Scoring) -> list[tuple[Answer, Sample]]:
+    """Answer the questions greedily, and score them."""
+    world = loaded.world
     final_answer = loaded.description.form.final_answer
     asked = [(tuple(one.prompt_ids), final_answer(one.reference)) for one in scoring.questions]
     references = defaultdict(list)
     for prompt, reference in asked:
         references[prompt].append(reference)
     # A prompt that repeats is answered once, and a batch of like lengths needs little padding.
-    mine = sorted(references, key=lambda prompt: (len(prompt), prompt))
-    if not world.sharded:  # Sharded processes fetch each layer together, so each answers all.
-        mine = mine[world.rank :: world.size]
-    sampling = Sampling(scoring.max_new_tokens, batch_size=at_once)
-    own = loaded.complete(list(map(list, mine)), sampling)
-    pairs = list(progress_bar(zip(mine, own, strict=True), "answering", len(mine), world))
-    found = dict(chain(*world.gather(pairs)))
+    prompts = sorted(references, key=lambda prompt: (len(prompt), prompt))
+    sampling = Sampling(scoring.max_new_tokens, batch_size=loaded.answers_at_once)
+    made = loaded.complete(list(map(list, prompts)), sampling, world)
+    found = dict(zip(prompts, progress_bar(made, "answering", len(prompts), world), strict=True))
+    samples = [found[prompt] for prompt, _ in asked]
+    rewards = [0] * len(samples)
+    if "reward" in scoring.metrics:
+        rewards = rewards_of(loaded, scoring.questions, samples)
     answers = [
-        Answer(prompt, found[prompt].final, reference, references[prompt])
-        for prompt, reference in asked
+        Answer(prompt, loaded.final_answer(sample), reference, references[prompt], reward)
+        for (prompt, reference), sample, reward in zip(asked, samples, rewards, strict=True)
     ]
     for name, metric in scoring.metrics.items():
         if name in figures:
             raise InputError(f"The objective and a metric both log {name!r}. Rename one.")
         # A user's metric may be slow or random, and all processes must agree.
         figures[name] = world.from_first(metric(answers) if world.first else None)
-    return [(answer, found[answer.prompt_ids]) for answer in answers]
+    return list(zip(answers, samples, strict=True))

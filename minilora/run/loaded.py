@@ -4,8 +4,9 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,7 +24,7 @@ from minilora.files.folder import replacing_result
 from minilora.files.merged import write_model
 from minilora.files.record import write_record
 from minilora.models.decoder import Decoder
-from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling, new_tokens
+from minilora.models.generate import DEFAULT_NEW_TOKENS, Sampling, new_seeds, new_tokens
 from minilora.models.stream import BaseWeights, stream_weights
 from minilora.options.config import TEMPLATES, Config, check_all
 from minilora.run.data import encode_rows, prompt_ids
@@ -32,17 +33,13 @@ from minilora.run.processes import choose_device
 from minilora.system.disk import Json, write_text
 from minilora.system.hub import download_weights
 from minilora.system.terminal import note, uninterrupted
+from minilora.training.distributed import ALONE, World
+from minilora.training.objective import Sample
 
 GENERATE_OPTIONS = ("temperature", "top_p", "max_new_tokens", "batch_size")
 # An adapter's record always has the first of these settings, and the others if they are in use.
 ALWAYS_RECORDED = ("quant", "system", *TEMPLATES)
 RECORDED_IN_USE = ("answer_after", "trust_special_tokens", "ignore_columns")
-
-
-class Completion(NamedTuple):
-    text: str
-    ended: bool  # whether the model stopped by itself
-    final: str  # what follows any reasoning
 
 
 @dataclass
@@ -52,6 +49,9 @@ class Loaded:
     model: Decoder
     description: Description = field(repr=False)
     base_fingerprint: str = field(default="", repr=False)
+    # In a run, sample() is shared among its processes, and answers as many rows at once as fit.
+    world: World = field(default=ALONE, repr=False)
+    answers_at_once: int = field(default=Config.batch_size, repr=False)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -64,29 +64,63 @@ class Loaded:
     def generate(self, prompts: Sequence[Any], **options: Any) -> list[str]:
         """Each prompt is a text or a list of messages. One list of messages alone is one prompt."""
         sampling = sampling_of(Config(**check_all(options, "generate", GENERATE_OPTIONS)))
+        return [answer.text for answer in self.complete(self.ids_of(prompts), sampling)]
+
+    def sample(self, prompts: Sequence[Any], **options: Any) -> list[Sample]:
+        """As generate(), but at random, and with the ids. A run's settings are the defaults."""
+        config = self.description.config
+        usual: Json = {
+            "temperature": config.temperature or 1,
+            "max_new_tokens": config.max_new_tokens,
+            "batch_size": self.answers_at_once,
+        }
+        sampling = sampling_of(Config(**usual | check_all(options, "sample", GENERATE_OPTIONS)))
+        return list(self.complete(self.ids_of(prompts), sampling, self.world))
+
+    def ids_of(self, prompts: Sequence[Any]) -> list[list[int]]:
         if isinstance(prompts, str | dict):
-            raise InputError("generate takes a list of prompts. Put this one in [ ].")
+            raise InputError("Give a list of prompts. Put this one in [ ].")
         prompts = list(prompts)
         if prompts and all(isinstance(prompt, dict) for prompt in prompts):
             prompts = [prompts]
-        ids = [prompt_ids(prompt, self.description, n) for n, prompt in enumerate(prompts, 1)]
-        return [answer.text for answer in self.complete(ids, sampling)]
+        return [prompt_ids(prompt, self.description, n) for n, prompt in enumerate(prompts, 1)]
 
-    def complete(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[Completion]:
+    def complete(
+        self, prompts: list[list[int]], sampling: Sampling, world: World = ALONE
+    ) -> Iterator[Sample]:
+        """Each process makes its share of the answers, and all get all of them."""
         form = self.description.form
+        if world.sharded:  # These fetch each layer together, so each must answer all.
+            world = ALONE
+        seeds = new_seeds(len(prompts))
+        at_once = sampling.batch_size * world.size
         with generating(self.model):
             cache: Any = prompts and cache_for(self.model, prompts)
-            for start in range(0, len(prompts), sampling.batch_size):
-                batch = prompts[start : start + sampling.batch_size]
-                answers: list[list[int]] = [[] for _ in batch]
-                for row, token in new_tokens(
-                    self.model, batch, sampling, form.stops, self.tokenizer.size, cache
-                ):
+            for start in range(0, len(prompts), at_once):
+                share = slice(start + world.rank, start + at_once, world.size)
+                own = prompts[share]
+                answers: list[list[int]] = [[] for _ in own]
+                tokens = new_tokens(
+                    self.model, own, sampling, form.stops, self.tokenizer.size, cache, seeds[share]
+                )
+                for row, token in tokens if own else ():
                     answers[row].append(token)
-                for ids in answers:
-                    ended = ids[-1] in form.stops
-                    text = self.tokenizer.decode(ids[:-1] if ended else ids)
-                    yield Completion(form.without_empty_block(text), ended, form.final_answer(text))
+                by_rank = world.gather(answers)
+                for number, prompt in enumerate(prompts[start : start + at_once]):
+                    row, rank = divmod(number, world.size)
+                    ids = by_rank[rank][row]
+                    example = Example(prompt + ids, [False] * len(prompt) + [True] * len(ids))
+                    text = form.without_empty_block(self.answer_text(example))
+                    yield Sample(text, ids[-1] in form.stops, example)
+
+    def answer_text(self, example: Example) -> str:
+        """All that was sampled, but for the token that ended it."""
+        stops = self.description.form.stops
+        return self.tokenizer.decode([token for token in compress(*example) if token not in stops])
+
+    def final_answer(self, answer: Sample) -> str:
+        """What follows any reasoning."""
+        return self.description.form.final_answer(self.answer_text(answer.example))
 
     def save(self, folder: str | Path, *, merged: bool = False, overwrite: bool = False) -> None:
         """The adapter, or with `merged` a whole model in fp32."""
@@ -180,4 +214,4 @@ def folders_read(config: Config) -> tuple[str | None, ...]:
 
 def sampling_of(config: Config) -> Sampling:
     max_new_tokens = config.max_new_tokens or DEFAULT_NEW_TOKENS
-    return Sampling(max_new_tokens, config.temperature, config.top_p, config.batch_size)
+    return Sampling(max_new_tokens, config.temperature or 0, config.top_p, config.batch_size)

@@ -23,12 +23,19 @@ from minilora.system.disk import Json
 from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
 
-SHARES = ("exact", "number", "reward_accuracy", "token_accuracy")  # They run from 0 to 1.
+SHARES = ("exact", "number", "reward_accuracy", "token_accuracy", "tied_groups")  # from 0 to 1
+OF_REWARDS = ("reward", "answer_tokens", "tied_groups")
 QUIET_SECONDS = 5  # between lines of progress, and between redrawn pictures
 
 
 def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
     return [(record["step"], record[key]) for record in history if record.get(key) is not None]
+
+
+def training_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
+    """What shows how training goes. Advantages sum to 0, so with them the loss shows nothing."""
+    watched = OF_REWARDS if curve(history, "tied_groups") else ["loss"]
+    return {name: curve(history, name) for name in watched}
 
 
 def held_out_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
@@ -50,7 +57,7 @@ def last_step(history: list[Json]) -> int:
 
 
 def ends_in_evaluation(history: list[Json]) -> bool:
-    return bool(history) and "eval_loss" in history[-1]
+    return bool(history) and "loss" not in history[-1]
 
 
 def shown(name: str, value: float | None) -> str:
@@ -89,15 +96,16 @@ def open_log(
         folder.append(names.METRICS, json.dumps(record) + "\n")
         known = {key: value for key, value in record.items() if key != "step" and value is not None}
         track(known, step)
-        if "eval_loss" in record:
+        if ends_in_evaluation(history):
             text = f"held-out {figures_text(held_out_figures([record], step))}"
         elif "skipped" in record:
             text = "skipped (overflow)"
         elif step == steps or time.monotonic() > shown_at + QUIET_SECONDS:
             shown_at = time.monotonic()
+            figures = figures_text({name: record.get(name) for name in training_curves(history)})
             speed = record["tokens"] / record["seconds"]
             left = tqdm.format_interval((steps - step) * record["seconds"])
-            text = f"loss {record['loss']:.4f}, {speed:,.0f} tokens/s, {left} left"
+            text = f"{figures}, {speed:,.0f} tokens/s, {left} left"
         else:
             return
         note(f"step {step}/{steps}: {text}")
@@ -144,8 +152,9 @@ def open_tracker(folder: Folder, config: Config, done: int) -> Iterator[Callable
 
 
 def draw_curves(folder: Folder, history: list[Json]) -> None:
-    panels = {"loss": [curve(history, "loss")]}
+    panels = {name: [points] for name, points in training_curves(history).items()}
     for name, points in held_out_curves(history).items():
         # An empty first curve keeps the colours alike.
         panels.setdefault(name, [[]]).append(points)
-    folder.write(names.PLOT, curves_svg(panels, ["training", "held-out"][: len(panels["loss"])]))
+    legend = ["training", "held-out"][: max(map(len, panels.values()))]
+    folder.write(names.PLOT, curves_svg(panels, legend))

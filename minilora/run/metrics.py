@@ -36,7 +36,7 @@ OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")  # Thai
 # fmt: off
 TAKEN = (
     "loss", "perplexity", "token_accuracy", "trained_tokens", "reward_accuracy", "reward_margin",
-    "prompt", "reference", "response", "skipped_rows", "cut_rows",
+    "reward", "prompt", "reference", "response", "skipped_rows", "cut_rows",
 )
 # fmt: on
 
@@ -48,6 +48,7 @@ class Answer(NamedTuple):
     response: str
     reference: str
     references: list[str]  # of all rows with this prompt
+    reward: float = 0  # in a run that has one
 
 
 Metric = Callable[[list[Answer]], float]
@@ -91,6 +92,10 @@ def has_same_number(response: str, reference: str) -> bool:
 
 def share_right(is_right: Callable[[str, str], bool], answers: list[Answer]) -> float:
     return fmean(is_right(answer.response, answer.reference) for answer in answers)
+
+
+def mean_reward(answers: list[Answer]) -> float:
+    return fmean(answer.reward for answer in answers)
 
 
 def bleu(answers: list[Answer]) -> float:

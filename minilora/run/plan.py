@@ -52,7 +52,7 @@ class Plan:
     micro_tokens: int
     recomputed: int  # how many of the layers are
     uses: dict[str, float]  # the bytes for each purpose
-    answers_at_once: int
+    answers_at_once = Config.batch_size
 
     def __init__(
         self,
@@ -70,13 +70,19 @@ class Plan:
         self.layers = len(model.layers)
         self.scoring = plan_scoring(held_out, description)
         self.footprint = Footprint(model, device.kind, description, world)
-        if description.plugins.objective:  # It may ask for logits.
+        if description.plugins.objective or config.samples:  # It may ask for logits.
             self.footprint.whole_logits = True
         # A share is what one process takes of a step.
         steps = heaviest_steps(training, hyper)
         self.shares = [share for step in steps for share in world.shares(step)]
         if held_out and not config.max_length:  # Then nothing else keeps those rows within reach.
             self.shares.append([max(held_out, key=tokens_in)])
+        # The length of each prompt that is answered in one go, and the most that an answer adds.
+        self.asked = [max(training.lengths())] * hyper.batch_size * (config.samples or 0)
+        self.new_tokens: Any = config.max_new_tokens
+        if self.scoring:
+            self.asked += [len(question.prompt_ids) for question in self.scoring.questions]
+            self.new_tokens = self.scoring.max_new_tokens
         self.is_cpu_fp32 = device.kind == "cpu" and model.dtype == torch.float32
         self.two_rows = self.is_cpu_fp32 and two_rows(model, config, training)
 
@@ -108,6 +114,8 @@ class Plan:
         """Become the fastest plan that fits, or else the smallest. Rows are cut at any `length`."""
         kind = self.footprint.kind
         shares = [[[cut(one, length) for one in group] for group in share] for share in self.shares]
+        if self.description.config.samples:
+            shares = list(map(self.longest_samples, shares))
         counts: Sequence[int] = range(self.layers + 1)  # of layers to recompute
         if checkpointing != "auto":
             share = SHARE_RECOMPUTED.get(checkpointing, checkpointing)
@@ -146,17 +154,27 @@ class Plan:
                 times[size, count] = work * (1 + COST_OF_RECOMPUTING * count / self.layers)
         return any(fits(*choice) for choice in sorted(times, key=lambda choice: times[choice]))
 
+    def longest_samples(self, prompts: list[Group]) -> list[Group]:
+        """The most that a rollout can make of these: full answers, which differ from the start."""
+        groups = []
+        for prompt in chain(*prompts):
+            room = min(self.new_tokens, self.footprint.model.sizes.positions - len(prompt.ids))
+            for token in range(self.description.config.samples or 0):
+                groups.append(
+                    [Example(prompt.ids + [token] * room, prompt.trained + [True] * room)]
+                )
+        return groups
+
     def count_uses(self, passes: list[list[float]], length: int | None) -> None:
         footprint = self.footprint
         activations = max(totals[self.recomputed] for totals in passes)
         self.uses = footprint.fixed | {"activations": activations}
-        if self.scoring:
+        if self.asked:
             # Generation runs between steps, so it takes over the memory of their activations.
-            questions, _, new_tokens = self.scoring
-            prompt = max(len(question.prompt_ids[:length]) for question in questions)
-            of_a_row = footprint.of_answering(prompt, new_tokens)
+            prompt = min(max(self.asked), length or math.inf)
+            of_a_row = footprint.of_answering(int(prompt), self.new_tokens)
             room = self.limit / MARGIN - sum(footprint.fixed.values())
-            most = min(len(questions), MOST_ANSWERS[footprint.kind], room / of_a_row)
+            most = min(len(self.asked), MOST_ANSWERS[footprint.kind], room / of_a_row)
             self.answers_at_once = max(1, int(most))
             self.uses["generation"] = max(0, self.answers_at_once * of_a_row - activations)
         if footprint.kind == "cpu" and len({totals[-1] for totals in passes}) > 4:
@@ -210,7 +228,7 @@ def choose_split(plan: Plan, earlier: tuple[int, float] | None) -> None:
     chose("checkpointing", layers, reason if config.checkpointing == "auto" else "as set")
     if plan.two_at_once:
         chose("threads", "half for each of two rows", "that is faster on blocks of plain text")
-    if plan.scoring:
+    if plan.asked:
         chose("answering", f"{plan.answers_at_once} rows at once", "as many as fit between steps")
     uses = ", ".join(f"{name} {size / GIB:.2f}" for name, size in plan.uses.items())
     chose("memory", f"about {plan.peak / GIB:.2f} GiB", uses)

@@ -6,7 +6,9 @@ All before load_base() reads no weights, so that a refusal costs nothing.
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,6 +35,7 @@ from minilora.files.adapter import adapter_fingerprints
 from minilora.files.peft_config import read_adapter_config
 from minilora.files.record import FORMAT_VERSION, plugin_name
 from minilora.models.decoder import Decoder, unwrapped
+from minilora.models.generate import DEFAULT_NEW_TOKENS
 from minilora.models.tokens import TrainedTokens, row_rates, train_tokens, untrained_tokens
 from minilora.options.config import Config
 from minilora.options.plugins import Plugins
@@ -50,16 +53,19 @@ from minilora.run.format import announce_shared
 from minilora.run.loaded import Loaded
 from minilora.run.plan import Plan, check_fits, choose_split, most_to_skip
 from minilora.run.processes import shard
+from minilora.run.rewards import rewards_of
 from minilora.system.disk import Json
 from minilora.system.memory import GIB, empty_cache, memory_in_use, tune_allocator
 from minilora.system.terminal import chose, note
 from minilora.training.distributed import World
 from minilora.training.dpo import DPO
+from minilora.training.grpo import GRPO
 from minilora.training.objective import Objective
 from minilora.training.optimizer import make_optimizer
 from minilora.training.schedule import Hyperparameters, round_up
 
 RULE_ALPHA = 32  # The rule for the rate is for this alpha.
+GRPO_SHARE = 0.25
 
 
 def read_data(
@@ -70,7 +76,7 @@ def read_data(
     keeps_text: bool = False,
 ) -> tuple[Description, Datasets]:
     """A run's examples, which also decide its format. `preview` and `evaluate` call this too."""
-    check_objective(config, plugins)
+    config = with_objective(config, plugins)
     files = open_files(config, plugins.objective)
     eval_files = []
     if config.eval_data and config.eval_fraction != 0:
@@ -97,6 +103,11 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
                 "the script or the call that passes it, or for a new run without it, take the "
                 "plugins lines out of the TOML file."
             )
+    if config.objective == "grpo" and bool(config.reward) == bool(plugins.reward):
+        raise InputError(
+            "--objective grpo takes just one reward. Give --reward exact or number, or from Python "
+            "a function, as reward=."
+        )
     config = replace(config, plugins=given or None)
     if progress["settings"]:
         config = resumed_config(config, progress)
@@ -125,6 +136,8 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
         "training": data.training.fingerprint(),
         "held-out": data.held_out.fingerprint(),
     }
+    if config.samples:  # A reward reads cells that are in no token.
+        fingerprints["reward's"] = data.training.row_fingerprint()
     check_rows(progress, fingerprints, data.held_out)
     progress["data"] = fingerprints
     if config.adapter:
@@ -156,20 +169,35 @@ def with_earlier_split(config: Config) -> Config:
     return replace(config, split_seed=seed_of_split(earlier), old_split=earlier.old_split)
 
 
-def check_objective(config: Config, plugins: Plugins) -> None:
-    if config.objective == "sft":
-        if config.beta != Config.beta:
-            note("Warning: --beta is not used without --objective dpo.")
-    elif plugins.objective:
-        raise InputError("--objective dpo is set, but a plug-in is the objective. Drop one.")
-    elif config.text_template or not config.data:
-        raise InputError(
-            "--objective dpo needs a prompt and two answers. Give rows with `chosen` and "
-            "`rejected` as --data, and no --text-template: if an adapter brings one, give it an "
-            "empty text."
-        )
-    else:
+def with_objective(config: Config, plugins: Plugins) -> Config:
+    """It checks the objective's settings. One that samples its own examples gets its defaults."""
+    name = config.objective
+    objective = plugins.objective
+    if name != "dpo" and config.beta != Config.beta:
+        note("Warning: --beta is not used without --objective dpo.")
+    if name != "sft" and objective:
+        raise InputError(f"--objective {name} is set, but a plug-in is the objective. Drop one.")
+    if name == "dpo":
+        if config.text_template or not config.data:
+            raise InputError(
+                "--objective dpo needs a prompt and two answers. Give rows with `chosen` and "
+                "`rejected` as --data, and no --text-template: if an adapter brings one, give it "
+                "an empty text."
+            )
         chose("objective", f"dpo, beta {config.beta:g}", "its reference is the model as it starts")
+
+    if name == "grpo" or (objective and type(objective).rollout is not Objective.rollout):
+        if config.temperature == 0:
+            raise InputError("At --temperature 0, a prompt's samples are all the same. Raise it.")
+        return replace(
+            config,
+            samples=config.samples or 8,
+            temperature=config.temperature or 1,
+            max_new_tokens=config.max_new_tokens or DEFAULT_NEW_TOKENS,
+        )
+    if config.reward or plugins.reward or config.samples:
+        raise InputError("A reward and --samples are for --objective grpo. Add that, or drop them.")
+    return config
 
 
 def with_metric(config: Config, plugins: Plugins, shapes: list[Shape]) -> Config:
@@ -196,6 +224,9 @@ def choose_rate(config: Config, width: int) -> float:
     if config.objective == "dpo":
         lr = 2e-4
         reason = "2e-4 for DPO, whose answers ramble at higher rates"
+    if config.objective == "grpo":
+        lr *= GRPO_SHARE
+        reason += "; a quarter of that for GRPO, whose answers all turn alike at higher rates"
     if "none" in config.targets:
         lr /= 10
         reason += "; a tenth of that, as whole weights need less"
@@ -312,7 +343,7 @@ def load_base(
     model: Decoder, description: Description, device: Device, world: World, progress: Json
 ) -> Loaded:
     config = description.config
-    loaded = Loaded(model, description)
+    loaded = Loaded(model, description, world=world)
     tune_allocator(keep_freed=False)
     torch.manual_seed(config.seed)  # Each A is drawn as its base's weight arrives.
     for layer in loaded.read_weights(device, DTYPES[config.master_dtype]):
@@ -383,6 +414,7 @@ def finish_loading(
         choose_split(plan, progress["split"])
         check_fits(plan)
     model.checkpointing = plan.recomputed / plan.layers
+    loaded.answers_at_once = plan.answers_at_once
     if description.config.compile:
         compile_layers(model)
     return TwoAtOnce() if plan.two_at_once else objective
@@ -398,10 +430,14 @@ def count_parameters(model: Decoder) -> tuple[int, int]:
 
 def start_objective(loaded: Loaded, progress: Json) -> Objective:
     """It sees the model before any checkpoint is loaded, so it sees the same on a resume."""
-    config = loaded.description.config
+    config: Any = loaded.description.config
     objective = loaded.description.plugins.objective
     if config.objective == "dpo":
         objective = DPO(config.beta)
+    if config.objective == "grpo":
+        objective = GRPO(partial(rewards_of, loaded), config.samples, config.temperature)
+        reason = "it learns from the model's own answers, and has no dropout"
+        chose("objective", f"grpo, {config.samples} samples of each prompt", reason)
     if not objective:
         return Objective()
     if progress["start_weights"]:

@@ -37,8 +37,8 @@ Trained with minilora. Try it with `minilora generate {option} FOLDER`.
 # The settings that a card lists. It is meant for the Hub, so it holds no path.
 # fmt: off
 ON_THE_CARD = (
-    "objective", "rank", "alpha", "dropout", "targets", "layers", "unfreeze", "quant", "optimizer",
-    "lr", "schedule", "batch_size",
+    "objective", "reward", "samples", "rank", "alpha", "dropout", "targets", "layers", "unfreeze",
+    "quant", "optimizer", "lr", "schedule", "batch_size",
 )
 # fmt: on
 # All that Markdown, a table or HTML could take for markup. Inside a word, `_` is none.

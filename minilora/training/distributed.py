@@ -48,7 +48,7 @@ class World:
         if self.sharded:
             # Sharded ranks fetch each layer together, so all of them must make as many passes.
             missing = max(len(others) for others in by_rank) - len(passes)
-            passes += [(min(groups, key=tokens_in), 0)] * missing
+            passes += [(min(groups, key=tokens_in, default=[]), 0)] * missing
         return passes
 
     def sum_figures(self, figures: dict[str, Tensor]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from torch import nn
 from ..core.batch import Group, make_batch
 from ..models.decoder import Decoder
 from .distributed import ALONE, World
-from .objective import Objective, pass_sums
+from .objective import Objective, check_figures, pass_sums
 from .passes import tokens_in
 from .schedule import Hyperparameters, learning_rate
 
@@ -33,6 +33,17 @@ class TrainState:
         # Small gradients underflow in fp16 unless the loss is scaled. bf16 has fp32's range.
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=model.dtype == torch.float16)
         self.scaler.scale(torch.zeros((), device=model.device))  # A process may get no examples.
+
+
+def roll_out(
+    objective: Objective, prompts: list[Any], seed: int, step: int, world: World = ALONE
+) -> tuple[list[Group], dict[str, Any]]:
+    """The examples of a step, if the objective makes them from the model as it stands."""
+    # Samples follow from the seed and the step, whatever the number of processes.
+    torch.manual_seed(zlib.crc32(f"{seed} {step}".encode()))
+    groups, figures = world.from_first(objective.rollout(prompts))  # All must have the same.
+    check_figures(figures, "rollout")
+    return groups, {name: finite_or_none(float(figures[name])) for name in figures}
 
 
 def train_step(
@@ -63,6 +74,10 @@ def train_step(
     count = objective.count(examples)
     means: dict[str, Any] = defaultdict(float)
     model.zero_grad()
+    if not groups:  # A rollout may find nothing to learn. That is a step with a gradient of 0.
+        means["loss"] = torch.zeros(())
+        for param in state.params:
+            param.grad = torch.zeros_like(param)
     for pass_examples, weight in world.passes(groups, state.micro_tokens):
         # Forward.
         sums = pass_sums(objective, model, make_batch(pass_examples, model.device))
