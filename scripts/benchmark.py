@@ -2,7 +2,8 @@
 
 Each side runs in a process of its own, in turn, on the same tokens and from the same adapter.
 Flags that are not listed here go to minilora, and the peers follow --dtype, --quant and --device.
-With --objective dpo, the peer is TRL's DPOTrainer. The peers have no w8a8, and then run dense.
+With --objective dpo or grpo, the peer is TRL's DPOTrainer or GRPOTrainer. The peers have no w8a8,
+and then run dense.
 With --shape it needs no network: the model has random weights, and the rows are made up.
 """
 
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
@@ -107,7 +108,10 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
     job |= run("prepare", job, folder)
     if "peft" in job["peers"] and not job["rows"]:
         job["rows"] = run("peft_search", job, folder)["rows"]
-    tokens = sum(len(ids) for batch in job["batches"][1:] for ids, _ in batch)  # after the first
+    timed = [example for batch in job["batches"][1:] for example in batch]
+    work, unit, check = sum(len(ids) for ids, _ in timed), "Tokens/s", "Loss gap"
+    if job["samples"]:  # Each side draws its own, so their lengths show that the work is alike.
+        work, unit, check = len(timed) * job["samples"], "Samples/s", "Answer tokens"
     sides = checkouts("minilora", job) | variants("minilora", job)
     sides |= {peer: Side(peer) for peer in job["peers"]}
     results = race(sides, job, folder, rounds)
@@ -118,24 +122,29 @@ def race_training(job: Json, folder: Path, rounds: int) -> None:
     print(f"{job['device_name']}, {job['dtype']}, quant {job['quant']}")
     if "peft" in job["peers"]:
         print(f"PEFT takes passes of {job['rows']} rows.")
-    columns = ["Side", "Tokens/s", "minilora is", "With step 1", "Peak GiB", "First step, s"]
-    columns += ["Outside, s", "Loss gap"]
+    columns = ["Side", unit, "minilora is", "With step 1", "Peak GiB", "First step, s"]
+    columns += ["Outside, s", check]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     ours = results["minilora"]
     worst = 0.0
     for side, found in results.items():
-        pairs = zip(found[0]["steps"], ours[0]["steps"], strict=True)
-        gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
-        if not sides[side].flags:  # A variant may be meant to differ, as NF4 does.
-            worst = max(worst, gap)
-        cells = [spread([tokens / r["seconds"] for r in found])]
+        cells = [spread([work / r["seconds"] for r in found], 2 if job["samples"] else 0)]
         for key in ("seconds", "all steps"):
             cells.append(spread([a[key] / b[key] for a, b in zip(found, ours, strict=True)], 2))
         cells += [spread([r["gib"] for r in found], 2), spread([r["first"] for r in found], 1)]
         cells.append(spread([r["wall"] - r["all steps"] for r in found], 1))
-        print(f"| {side} | {' | '.join(cells)} | {gap:.2%} |")
-    shares = [100 * job["flops"] / r["seconds"] / job["matmul_rate"] for r in ours]
-    print(f"minilora runs at {spread(shares)}% of {job['matmul_rate'] / 1e9:.0f} GFLOP/s.")
+        if job["samples"]:
+            cells.append(f"{fmean(step['answer_tokens'] for step in found[0]['steps'][1:]):.1f}")
+        else:
+            pairs = zip(found[0]["steps"], ours[0]["steps"], strict=True)
+            gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in pairs)
+            cells.append(f"{gap:.2%}")
+            if not sides[side].flags:  # A variant may be meant to differ, as NF4 does.
+                worst = max(worst, gap)
+        print(f"| {side} | {' | '.join(cells)} |")
+    if job["flops"]:
+        shares = [100 * job["flops"] / r["seconds"] / job["matmul_rate"] for r in ours]
+        print(f"minilora runs at {spread(shares)}% of {job['matmul_rate'] / 1e9:.0f} GFLOP/s.")
     if worst > LARGEST_LOSS_GAP:
         sys.exit("The losses differ by more than 3%, so the sides are not doing the same work.")
 
@@ -212,7 +221,7 @@ def main() -> None:
     races = {"training": race_training, "generation": race_generation, "data": time_data}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--what", choices=races, default="training")
-    parser.add_argument("--objective", choices=("sft", "dpo"), default="sft")
+    parser.add_argument("--objective", choices=("sft", "dpo", "grpo"), default="sft")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--model", default="smollm2-135m-instruct")
     models.add_argument("--shape", type=str.lower, help="random weights, such as 135m, 1b or 7b")
@@ -237,8 +246,10 @@ def main() -> None:
     if min(options.steps, options.rounds) < 1:
         parser.error("--steps and --rounds must be at least 1.")
     flags = ["--batch-size", str(options.batch_size), *rest]
-    if options.objective == "dpo":
-        flags += ["--objective", "dpo"]
+    if options.objective != "sft":
+        flags += ["--objective", options.objective]
+    if options.objective == "grpo" and options.what != "training":
+        parser.error("--objective grpo races only --what training.")
     job = {"count": options.steps + 1, "rows": options.peft_rows, "variants": options.variant}
     job |= {"checkouts": options.checkout, "objective": options.objective}
     with tempfile.TemporaryDirectory() as folder:

@@ -6,8 +6,11 @@ import json
 import re
 import sys
 import time
+import tomllib
+import zlib
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -21,12 +24,18 @@ NEW_TOKENS = 48
 LOOP = ["--no-shuffle", "--eval-fraction", "0", "--schedule", "constant", "--warmup", "0"]
 
 
+def arbitrary_reward(response: str, *_: object) -> int:
+    """It seldom ties, so that minilora can skip no pass, and it favours no length."""
+    return zlib.crc32(response.encode()) % 1000
+
+
 def command(*arguments: object) -> list[Json]:
     """Other checkouts are raced through this alone, since every release has it."""
     from minilora.cli import main
 
+    plugins = {"reward": arbitrary_reward} if "grpo" in arguments else {}
     with redirect_stdout(io.StringIO()) as out:
-        status = main([*map(str, arguments), "--json"])
+        status = main([*map(str, arguments), "--json"], **plugins)
     if status:
         sys.exit(status)
     return [json.loads(line) for line in out.getvalue().splitlines()]
@@ -76,11 +85,13 @@ def prepare(job: Json, folder: Path) -> Json:
     if len(rows) < size * job["count"]:
         sys.exit(f"The data has {len(rows)} examples. Lower --steps or --batch-size.")
     batches = [[Example(**row) for row in rows[n * size :][:size]] for n in range(job["count"])]
-    flops = count_flops(base, batches[1:], plan, job["objective"] == "dpo")
+    settings = tomllib.loads((folder / "start/run.toml").read_text("utf-8"))
+    facts = {key: settings.get(key) for key in ("samples", "temperature", "max_new_tokens")}
+    flops = not facts["samples"] and count_flops(base, batches[1:], plan, job["objective"] == "dpo")
     side = 8192 if plan["device"].startswith("cuda") else 2048
     x = torch.randn(side, side, dtype=DTYPES[plan["dtype"]], device=plan["device"])
     rate = 2 * side**3 / min(timed(lambda: matmul(x, x))[0] for _ in range(40))
-    facts = {key: plan[key] for key in ("device", "dtype", "quant")}
+    facts |= {key: plan[key] for key in ("device", "dtype", "quant")}
     facts["device_name"] = torch.cuda.get_device_name(x.device) if x.is_cuda else plan["device"]
     return facts | {"base": base, "batches": batches, "flops": flops, "matmul_rate": rate}
 
@@ -145,10 +156,10 @@ def peft_model(job: Json, folder: Path) -> Any:
     return PeftModel.from_pretrained(base, folder / "start", is_trainable=True).train()
 
 
-def log_step(folder: Path, loss: float, seconds: float) -> None:
+def log_step(folder: Path, loss: float, seconds: float, **others: Any) -> None:
     (folder / "run").mkdir(exist_ok=True)
     with open(folder / "run/metrics.jsonl", "a") as file:
-        file.write(json.dumps({"loss": loss, "seconds": seconds}) + "\n")
+        file.write(json.dumps({"loss": loss, "seconds": seconds, **others}) + "\n")
 
 
 def labels(ids: list[int], trained: list[bool]) -> list[int]:
@@ -165,10 +176,10 @@ def pair_tokens(chosen: list, rejected: list) -> Json:
 
 
 def trl(job: Json, folder: Path) -> None:
-    """SFTTrainer or DPOTrainer as it comes, but for the dtype, the order and the schedule."""
+    """Its trainer for the objective as it comes, but for the dtype, the order and the schedule."""
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
-    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -176,7 +187,9 @@ def trl(job: Json, folder: Path) -> None:
 
         def on_log(self, *_: Any, logs: Json, **__: Any) -> None:
             if "loss" in logs:
-                log_step(folder, float(logs["loss"]), time.perf_counter() - self.began)
+                seconds = time.perf_counter() - self.began
+                length = logs.get("completions/mean_length")
+                log_step(folder, float(logs["loss"]), seconds, answer_tokens=length)
 
     class GivenTokens(DPOTrainer):
         """Its own tokens would also train a template's line break after the turn."""
@@ -185,7 +198,18 @@ def trl(job: Json, folder: Path) -> None:
             return dataset
 
     examples = [example for batch in job["batches"] for example in batch]
-    if job["objective"] == "dpo":
+
+    def rewards(completions: list[str], **_: Any) -> list[int]:
+        return list(map(arbitrary_reward, completions))
+
+    tokenizer = AutoTokenizer.from_pretrained(job["base"])
+    own: Json = {"max_length": None, "train_sampling_strategy": "sequential"}
+    if job["objective"] == "grpo":
+        config, trainer = GRPOConfig, partial(GRPOTrainer, reward_funcs=rewards)
+        rows = [{"prompt": tokenizer.decode(ids)} for ids, _ in examples]
+        own = {"num_generations": job["samples"], "max_completion_length": job["max_new_tokens"]}
+        own |= {"temperature": job["temperature"], "shuffle_dataset": False}
+    elif job["objective"] == "dpo":
         config, trainer = DPOConfig, GivenTokens
         rows = list(map(pair_tokens, examples[::2], examples[1::2]))
     else:
@@ -193,24 +217,23 @@ def trl(job: Json, folder: Path) -> None:
         rows = [{"input_ids": example[0], "labels": labels(*example)} for example in examples]
     settings = config(
         str(folder / "trl"),
-        per_device_train_batch_size=len(rows) // job["count"],
+        per_device_train_batch_size=len(rows) // job["count"] * (job["samples"] or 1),
         max_steps=job["count"],
-        max_length=None,
         learning_rate=LR,
         lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
         bf16=job["dtype"] == "bf16",
         fp16=job["dtype"] == "fp16",
         use_cpu=job["device"] == "cpu",
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **own,
     )
     trainer(
         peft_model(job, folder),
         args=settings,
         train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(job["base"]),
+        processing_class=tokenizer,
         callbacks=[Clock()],
     ).train()
 

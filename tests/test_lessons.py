@@ -238,6 +238,61 @@ def test_only_the_sum_over_the_steps_targets_ignores_the_split(lesson, printed, 
     assert all(row[2] == row[4] == 0 for row in table(even, "micro-batches"))
 
 
+def test_the_mended_reward_refuses_only_what_gamed_the_first(lesson):
+    module = lesson("gamed_reward")
+    for response, ended, first, mended in [
+        ("Why is a Candle warm?", True, True, True),
+        ("Why is a candle warm?", False, False, False),
+        ("Which short question about a candle?", True, True, False),
+        ("Why is it warm?", True, False, False),
+        ("A candle. Why?", True, False, False),
+    ]:
+        assert module.is_a_question(response, {"noun": "candle"}, ended) == first
+        assert module.is_its_own_question(response, {"noun": "candle"}, ended) == mended
+
+
+def test_the_reward_lesson_trains_for_each_reward_and_holds_nouns_out(lesson, printed):
+    out = printed(lesson("gamed_reward", SETTINGS={"steps": 1, "max_new_tokens": 2}))
+    assert [row[:3] for row in table(out, "echoes")] == [[0, 0, 0]] * 2
+    folder = Path("runs/lessons/gamed_reward")
+    for name in ("is_a_question", "is_its_own_question"):
+        assert f'plugins.reward = "{name}"' in (folder / name / "run.toml").read_text()
+    trained, held_out = (set(path.read_text().splitlines()) for path in folder.glob("*.jsonl"))
+    assert len(trained | held_out) == len(trained) + len(held_out) == 144
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_on_smollm2_the_first_reward_is_gamed_and_the_second_is_not(lesson, smollm2, capsys):
+    lesson("gamed_reward").main()
+    gamed, mended = table(capsys.readouterr().out, "echoes")
+    assert max(gamed[0], mended[0]) < 15 and min(gamed[1], mended[1]) >= 85
+    assert gamed[2] > 50 and mended[2] < 15
+
+
+def is_a_title(response, row, ended):
+    is_quoted = bool(re.fullmatch(r'"[^"\n]+"', response))
+    return (
+        ended and is_quoted and row["noun"] in response.lower() and 2 <= len(response.split()) <= 4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("task", ["question", "title"])
+def test_on_smollm2_grpo_learns_a_format_with_its_defaults(lesson, smollm2, task, seed):
+    module = lesson("gamed_reward", SETTINGS=lesson("gamed_reward").SETTINGS | {"seed": seed})
+    reward = module.is_its_own_question
+    if task == "title":
+        asked = (
+            "Write a title of two to four words for a story about a {}. Put it in double quotes."
+        )
+        module, reward = lesson("gamed_reward", PROMPT=asked), is_a_title
+    (before, after), _ = module.learn(module.MODEL, reward)
+    assert before < 0.3 and after >= 0.85
+
+
 def check_four_errors(out):
     for part, (kind, words) in zip(out.strip().split("\n\n"), ERRORS, strict=True):
         assert re.match(rf"Error +{kind.__name__}: .*({words})", part)

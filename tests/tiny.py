@@ -153,6 +153,17 @@ def write_model(folder, variant="llama", tokenizer="pieces", **changes):
     return folder
 
 
+def write_terse_model(folder, variant="llama"):
+    """Its samples end by themselves, after uneven lengths. A random model's hardly ever do."""
+    weights = load_file(write_model(folder, variant) / "model.safetensors")
+    head = "lm_head.weight" if "lm_head.weight" in weights else None
+    weights[head or next(name for name in weights if "embed" in name and "pos" not in name)][
+        EOS
+    ] *= 4
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
 def nudge_one_weight(folder, file="model.safetensors"):
     """The smallest change that there is: one bit, in the middle of one matrix."""
     tensors = load_file(folder / file)

@@ -119,7 +119,7 @@ class Encoder:
         self.narrow_shared(chat, reasons)
         return self.with_hashes(records, written, marked.prompts, answers[wanted[-1]].text)
 
-    def encode_prompt(self, prompt: Conversation | str) -> list[Record]:
+    def encode_prompt(self, prompt: Conversation | str) -> Record:
         """Just as generation takes it. It has no target, since the model is to answer it."""
         ids = array("i", self.form.prompt_ids(prompt))
         if len(ids) >= self.max_length:
@@ -129,7 +129,7 @@ class Encoder:
         else:
             written = written_prompts(prompt)
             self.narrow_shared(self.form.prepare(prompt, []), reasons=False)
-        return self.with_hashes([Record(ids, bytes(len(ids)), len(ids))], written, [])
+        return self.with_hashes([Record(ids, bytes(len(ids)), len(ids))], written, [])[0]
 
     def narrow_shared(self, chat: Conversation, reasons: bool) -> None:
         own = Shared(chat.system, chat.tools, reasons)

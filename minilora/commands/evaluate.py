@@ -78,11 +78,11 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     config = description.config
     path = predictions_path(config)
     scoring = plan_scoring(examples, description)
+    micro_tokens = 0 if config.samples else tokens_in_a_pass(config, examples)
     reference = None
     if config.objective == "dpo":
-        reference = reference_losses(run, description, examples)
+        reference = reference_losses(run, description, examples, micro_tokens)
     loaded = load_model(description, max(examples.lengths()))
-    loaded.answers_at_once = config.batch_size
     tune_allocator(keep_freed=True)
 
     form = description.form
@@ -90,10 +90,10 @@ def evaluate(given: Json, plugins: Plugins) -> None:
     for record in examples.records:
         question = question_of(record, form, description.max_length)
         answer = form.without_empty_block(question.reference)
-        lines[id(record)] = {"prompt": question.prompt, "reference": answer}
+        lines[id(record)] = {"prompt": question.prompt, "reference": answer, "loss": None}
     figures = {}
     if not config.samples:  # Prompts alone have no loss.
-        figures = add_losses(loaded, examples, reference, lines.values())
+        figures = add_losses(loaded, examples, micro_tokens, reference, lines.values())
     # The first of a group stands for it.
     rows = [(first.place, lines[id(first)]) for first, *_ in examples.groups]
     if scoring:
@@ -116,12 +116,11 @@ def evaluate(given: Json, plugins: Plugins) -> None:
 
 
 def add_losses(
-    loaded: Loaded, examples: Examples, reference: Any, lines: Iterable[Json]
+    loaded: Loaded, examples: Examples, micro_tokens: int, reference: Any, lines: Iterable[Json]
 ) -> dict[str, float]:
     """Add each example's loss to its line, and return the figures of them all."""
     config = loaded.description.config
     objective = loaded.description.plugins.objective
-    micro_tokens = tokens_in_a_pass(config, examples)
     losses, hits, counts = example_sums(loaded.model, examples, micro_tokens).T  # each [examples]
     tokens = int(counts.sum())
     token_loss = losses.sum().item() / tokens
@@ -162,6 +161,7 @@ def rows_held_out(run: Json, given: Json, plugins: Plugins) -> tuple[Description
         config = resolve(settings_to_read_with(run, given))
         # An adapter has the format that its run chose. For a whole model, all files choose again.
         if config.adapter and config.eval_data:
+            config = with_objective(config, plugins)
             files = open_files(config, plugins.objective, HELD_OUT)
             description = describe(config, plugins, [file.shape for file in files], run)
             held_out = examples_from(files, description, keeps_text=True)
@@ -197,7 +197,7 @@ def rows_of_data(run: Json | None, given: Json, plugins: Plugins) -> tuple[Descr
         with suppress(InputError), redirect_stderr(io.StringIO()):
             open_files(resolve(as_pairs), None, TO_SCORE)
             given = as_pairs
-    if run and run["stored"].get("objective") == "grpo":
+    if run and run["stored"].get("samples") and "objective" not in given:
         given = stored_settings(run, ("objective", "reward", "max_new_tokens")) | given
     config = with_objective(resolve(given), plugins)
     files = open_files(config, plugins.objective, TO_SCORE)
@@ -245,7 +245,9 @@ def tokens_in_a_pass(config: Config, examples: Examples) -> int:
     return micro_tokens
 
 
-def reference_losses(run: Json | None, scored: Description, examples: Examples) -> Tensor:
+def reference_losses(
+    run: Json | None, scored: Description, examples: Examples, micro_tokens: int
+) -> Tensor:
     """DPO's reference is the model as its run started. It is freed before the trained one loads."""
     config = scored.config
     start = replace(config, adapter=None, chat_template="none")
@@ -271,7 +273,7 @@ def reference_losses(run: Json | None, scored: Description, examples: Examples) 
             saved = run["start_weights"].get(name, tensor)
             if saved.shape == tensor.shape:
                 tensor.data.copy_(saved)
-    return example_sums(model, examples, tokens_in_a_pass(config, examples))[:, 0]
+    return example_sums(model, examples, micro_tokens)[:, 0]
 
 
 def score(loaded: Loaded, scoring: Scoring, figures: Json, rows: list[tuple[str, Json]]) -> None:
@@ -293,13 +295,14 @@ def score(loaded: Loaded, scoring: Scoring, figures: Json, rows: list[tuple[str,
 
 def worst_rows(rows: list[tuple[str, Json]], metric: str | None) -> str:
     """The lowest scores, and among equals the highest losses. A row is a place and its line."""
-    ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -row[1].get("loss", 0)))
+    ranked = sorted(rows, key=lambda row: (row[1].get(str(metric)) or 0, -(row[1]["loss"] or 0)))
     text = [f"The worst rows, by {metric or 'loss'}. Check that their references are right:"]
     for place, line in ranked[:WORST_SHOWN]:
         text.append(place)
         for key, value in line.items():
             shown = f"{value:.3g}" if isinstance(value, float) else shortened(repr(value))
-            text.append(f"  {key:<11}{shown}")
+            if value is not None:  # A prompt alone has no loss.
+                text.append(f"  {key:<11}{shown}")
     return "\n".join(text)
 
 

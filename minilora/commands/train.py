@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from minilora.commands.summary import ALL_OVERFLOWED, print_plan, print_summary, sample_answers
 from minilora.core.adapt import add_lora, lora_layers
@@ -44,7 +45,7 @@ from minilora.run.prepare import (
 )
 from minilora.run.processes import start_processes, using_tf32
 from minilora.run.results import begin_results, save_if_best, save_last
-from minilora.run.rewards import TIED_STEPS, RewardFailed, check_learning
+from minilora.run.rewards import RewardFailed, check_learning
 from minilora.system.disk import Json
 from minilora.system.memory import managing_memory, share_with_the_system, tune_allocator
 from minilora.system.terminal import catching_signals, chose, command_line, ignoring_signals, note
@@ -108,7 +109,7 @@ def train_in(
     plan = Plan(model, description, data.training, data.held_out, hyper, device, world)
     choose_split(plan, progress["split"])
     # A run that is resumed or repeated keeps its rows, and --max-length cuts long ones.
-    if not (plan.fits or given.max_length or given.row_limit):
+    if not (plan.fits or given.max_length or given.row_limit or config.samples):
         length = length_that_fits(plan, config, lengths)
         if length:
             chose("length", f"up to {length:,} tokens", "longer rows do not fit in memory")
@@ -164,6 +165,7 @@ def run_steps(
     """Step to the end, or until a signal comes. Either way, the run is saved."""
     config = loaded.description.config
     history = progress["history"]
+    rows: Any = [one.question for one in data.training.records] if config.samples else data.training
     metric = first_metric(plan.scoring)
     eval_every = max(50, hyper.steps // 10) if config.eval_every is None else config.eval_every
 
@@ -180,7 +182,7 @@ def run_steps(
         if plan.scoring and is_finite:
             add_scores(figures, loaded, plan.scoring)
         record = {f"eval_{name}": finite_or_none(figures[name]) for name in figures}
-        log({"step": state.step} | record)
+        log({"step": state.step, "eval_loss": None} | record)
         if not is_finite:
             raise divergence(state)
         if folder:
@@ -188,12 +190,10 @@ def run_steps(
 
     def take_step() -> Json:
         began = time.perf_counter()
-        step = state.step + 1
+        groups = step_groups(rows, hyper, state.step + 1)
+        figures: Json = {}
         if config.samples:
-            prompts = [one.question for (one,) in step_groups(data.training.groups, hyper, step)]
-            groups, figures = roll_out(objective, prompts, hyper.seed, step, world)
-        else:
-            groups, figures = step_groups(data.training, hyper, step), {}
+            groups, figures = roll_out(state, groups, hyper, objective, world)
         record = step_within_memory(state, groups, hyper, objective, world)
         return record | figures | {"seconds": time.perf_counter() - began}
 
@@ -215,8 +215,7 @@ def run_steps(
         while state.step < hyper.steps and not (stopped or is_out_of_patience()):
             record = take_step()
             log(record)
-            if state.step == TIED_STEPS:
-                check_learning(history)
+            check_learning(history)
             if state.incurable_overflows >= min(OVERFLOWS_TO_DIVERGE, hyper.steps):
                 raise divergence(state)
             if state.step == hyper.steps:

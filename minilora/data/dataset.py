@@ -171,49 +171,37 @@ class DataFile:
             return content, Conversation([form.user_turn(content)])
         return content, content
 
-    def read_reference(self, row: Row, form: Format) -> str:
-        """The answer that read_prompt() leaves out. It is empty if there is none."""
-        content = self.read(row, self.shape, str, [])
-        if isinstance(content, str):
-            return content.rpartition(form.answer_after)[2] if form.answer_after else ""
-        last = content.turns[-1]
-        return last.text if last.role == "assistant" else ""
-
-    def encode_prompt(self, row: Row, encoder: Encoder) -> list[Record]:
-        text, content = self.read_prompt(row, encoder.form)
-        reference = self.read_reference(row, encoder.form)
-        if not text.strip():
-            raise Skip("no prompt or text")
-        if self.reading.answers and not reference.strip():
-            raise Skip("no answer")
-        if isinstance(content, Conversation):
-            self.check_prompt(content, encoder.form)
-        (record,) = encoder.encode_prompt(content)
-        record.question = Question(row.place, text, record.ids, reference, row)
-        return [record]
-
     def encode(self, row: Row, encoder: Encoder, remarks: Remarks) -> list[Record]:
         form = encoder.form
         check_marks(row, self.shape, self.reading.split, only_split=self.reading.prompts_only)
         if self.reading.prompts_only:
-            return self.encode_prompt(row, encoder)
+            return [self.encode_prompt(row, encoder)]
         content = self.read(row, self.shape, form.escape, remarks)
         if isinstance(content, str):
             check_round_trip(row, content, form.tokenizer, remarks)
             return encoder.encode_text(content, remarks)
+        self.check_chat(content, form)
+        check_round_trip(row, content.turns[-1].text, form.tokenizer, remarks)
+        return encoder.encode_chat(content, remarks)
 
-        self.check_prompt(content, form)
-        records = encoder.encode_chat(content, remarks)
-        turns = content.with_system(form.shared.system or form.system).turns
-        if LITERAL in form.source and len(turns) > 3 and not any(self.reading.templates):
-            raise InputError(
-                "it has several turns, and this format would join them with no roles. Add "
-                "--chat-template none for ### User / ### Assistant turns, or give a chat template."
-            )
-        check_round_trip(row, turns[-1].text, form.tokenizer, remarks)
-        return records
+    def encode_prompt(self, row: Row, encoder: Encoder) -> Record:
+        text, prompt = self.read_prompt(row, encoder.form)
+        whole = self.read(row, self.shape, encoder.form.escape, [])
+        if isinstance(whole, str):
+            reference = whole.removeprefix(text)
+        else:
+            self.check_chat(whole, encoder.form)
+            last = whole.turns[-1]
+            reference = readable(last.text) if last.role == "assistant" else ""
+        if not text.strip():
+            raise Skip("no prompt or text")
+        if self.reading.answers and not reference.strip():
+            raise Skip("no answer")
+        record = encoder.encode_prompt(prompt)
+        record.question = Question(row.place, text, record.ids, reference, row)
+        return record
 
-    def check_prompt(self, chat: Conversation, form: Format) -> None:
+    def check_chat(self, chat: Conversation, form: Format) -> None:
         shape = self.shape
         turns = chat.turns
         is_asked = any(turn.text.strip() for turn in turns if turn.role == "user")
@@ -227,6 +215,12 @@ class DataFile:
                 "to train it just as it is, add:\n"
                 f"  --prompt-template {shlex.quote(f'{{{shape.columns[0]}}}')} "
                 "--chat-template none --trust-special-tokens"
+            )
+        has_several_turns = len(chat.with_system(form.shared.system or form.system).turns) > 3
+        if is_literal and has_several_turns and not any(self.reading.templates):
+            raise InputError(
+                "it has several turns, and this format would join them with no roles. Add "
+                "--chat-template none for ### User / ### Assistant turns, or give a chat template."
             )
 
     def groups_of(
@@ -255,7 +249,8 @@ class DataFile:
                 record.place = row.place
             else:
                 record.text = None
-        return [records] if len(members) > 1 else list(zip(records))  # each alone
+        stay_together = len(members) > 1 and not self.reading.prompts_only
+        return [records] if stay_together else list(zip(records))  # each alone
 
 
 def check_round_trip(row: Row, text: str, tokenizer: Tokenizer, remarks: Remarks) -> None:

@@ -3,7 +3,7 @@
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -42,16 +42,16 @@ ALWAYS_RECORDED = ("quant", "system", *TEMPLATES)
 RECORDED_IN_USE = ("answer_after", "trust_special_tokens", "ignore_columns")
 
 
-@dataclass
+@dataclass(repr=False)
 class Loaded:
     """A model, with the tokenizer and the format that turn rows into its examples."""
 
     model: Decoder
-    description: Description = field(repr=False)
-    base_fingerprint: str = field(default="", repr=False)
+    description: Description
+    base_fingerprint: str = ""
     # In a run, sample() is shared among its processes, and answers as many rows at once as fit.
-    world: World = field(default=ALONE, repr=False)
-    answers_at_once: int = field(default=Config.batch_size, repr=False)
+    world: World = ALONE
+    answers_at_once: int = Config.batch_size
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -201,7 +201,7 @@ def load_model(description: Description, longest: int, may_train: bool = False) 
     if may_train and not device.native_bf16:
         forced = ("fp32", "there is no native bf16, and in fp16 your loop would need a GradScaler")
     set_compute(model, description.config, device, longest, forced)
-    loaded = Loaded(model, description)
+    loaded = Loaded(model, description, answers_at_once=description.config.batch_size)
     for _ in loaded.read_weights(device, torch.float32 if may_train else model.dtype):
         pass
     return loaded

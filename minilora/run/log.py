@@ -24,7 +24,6 @@ from minilora.system.terminal import note, printable
 from minilora.training.plot import curves_svg
 
 SHARES = ("exact", "number", "reward_accuracy", "token_accuracy", "tied_groups")  # from 0 to 1
-OF_REWARDS = ("reward", "answer_tokens", "tied_groups")
 QUIET_SECONDS = 5  # between lines of progress, and between redrawn pictures
 
 
@@ -34,8 +33,8 @@ def curve(history: list[Json], key: str) -> list[tuple[int, float]]:
 
 def training_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
     """What shows how training goes. Advantages sum to 0, so with them the loss shows nothing."""
-    watched = OF_REWARDS if curve(history, "tied_groups") else ["loss"]
-    return {name: curve(history, name) for name in watched}
+    curves = {name: curve(history, name) for name in ("reward", "answer_tokens", "tied_groups")}
+    return curves if all(curves.values()) else {"loss": curve(history, "loss")}
 
 
 def held_out_curves(history: list[Json]) -> dict[str, list[tuple[int, float]]]:
@@ -57,7 +56,7 @@ def last_step(history: list[Json]) -> int:
 
 
 def ends_in_evaluation(history: list[Json]) -> bool:
-    return bool(history) and "loss" not in history[-1]
+    return bool(history) and "eval_loss" in history[-1]
 
 
 def shown(name: str, value: float | None) -> str:
@@ -96,16 +95,18 @@ def open_log(
         folder.append(names.METRICS, json.dumps(record) + "\n")
         known = {key: value for key, value in record.items() if key != "step" and value is not None}
         track(known, step)
-        if ends_in_evaluation(history):
+        if "eval_loss" in record:
             text = f"held-out {figures_text(held_out_figures([record], step))}"
         elif "skipped" in record:
             text = "skipped (overflow)"
         elif step == steps or time.monotonic() > shown_at + QUIET_SECONDS:
             shown_at = time.monotonic()
             figures = figures_text({name: record.get(name) for name in training_curves(history)})
-            speed = record["tokens"] / record["seconds"]
+            speed = f"{record['tokens'] / record['seconds']:,.0f} tokens/s"
+            if config.samples:  # Then the tokens that are trained take the lesser part of a step.
+                speed = f"{record['seconds']:.1f} s a step"
             left = tqdm.format_interval((steps - step) * record["seconds"])
-            text = f"{figures}, {speed:,.0f} tokens/s, {left} left"
+            text = f"{figures}, {speed}, {left} left"
         else:
             return
         note(f"step {step}/{steps}: {text}")

@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cache, partial
+from heapq import nlargest
 from itertools import chain
 from typing import Any
 
@@ -72,17 +73,20 @@ class Plan:
         self.footprint = Footprint(model, device.kind, description, world)
         if description.plugins.objective or config.samples:  # It may ask for logits.
             self.footprint.whole_logits = True
+        steps: Any = heaviest_steps(training, hyper)
+        self.asked: list[Sequence[int]] = []  # prompts that the model answers
+        self.new_tokens: Any = config.max_new_tokens
+        if self.scoring:
+            self.asked = [question.prompt_ids for question in self.scoring.questions]
+            self.new_tokens = self.scoring.max_new_tokens
+        if config.samples:
+            longest = nlargest(hyper.batch_size, training, key=tokens_in) * config.samples
+            self.asked += [prompt.ids for (prompt,) in longest]
+            steps = rollouts(longest, min(self.new_tokens, model.sizes.positions))
         # A share is what one process takes of a step.
-        steps = heaviest_steps(training, hyper)
         self.shares = [share for step in steps for share in world.shares(step)]
         if held_out and not config.max_length:  # Then nothing else keeps those rows within reach.
             self.shares.append([max(held_out, key=tokens_in)])
-        # The length of each prompt that is answered in one go, and the most that an answer adds.
-        self.asked = [max(training.lengths())] * hyper.batch_size * (config.samples or 0)
-        self.new_tokens: Any = config.max_new_tokens
-        if self.scoring:
-            self.asked += [len(question.prompt_ids) for question in self.scoring.questions]
-            self.new_tokens = self.scoring.max_new_tokens
         self.is_cpu_fp32 = device.kind == "cpu" and model.dtype == torch.float32
         self.two_rows = self.is_cpu_fp32 and two_rows(model, config, training)
 
@@ -114,8 +118,6 @@ class Plan:
         """Become the fastest plan that fits, or else the smallest. Rows are cut at any `length`."""
         kind = self.footprint.kind
         shares = [[[cut(one, length) for one in group] for group in share] for share in self.shares]
-        if self.description.config.samples:
-            shares = list(map(self.longest_samples, shares))
         counts: Sequence[int] = range(self.layers + 1)  # of layers to recompute
         if checkpointing != "auto":
             share = SHARE_RECOMPUTED.get(checkpointing, checkpointing)
@@ -154,25 +156,14 @@ class Plan:
                 times[size, count] = work * (1 + COST_OF_RECOMPUTING * count / self.layers)
         return any(fits(*choice) for choice in sorted(times, key=lambda choice: times[choice]))
 
-    def longest_samples(self, prompts: list[Group]) -> list[Group]:
-        """The most that a rollout can make of these: full answers, which differ from the start."""
-        groups = []
-        for prompt in chain(*prompts):
-            room = min(self.new_tokens, self.footprint.model.sizes.positions - len(prompt.ids))
-            for token in range(self.description.config.samples or 0):
-                groups.append(
-                    [Example(prompt.ids + [token] * room, prompt.trained + [True] * room)]
-                )
-        return groups
-
     def count_uses(self, passes: list[list[float]], length: int | None) -> None:
         footprint = self.footprint
         activations = max(totals[self.recomputed] for totals in passes)
         self.uses = footprint.fixed | {"activations": activations}
         if self.asked:
             # Generation runs between steps, so it takes over the memory of their activations.
-            prompt = min(max(self.asked), length or math.inf)
-            of_a_row = footprint.of_answering(int(prompt), self.new_tokens)
+            prompt = max(len(ids[:length]) for ids in self.asked)
+            of_a_row = footprint.of_answering(prompt, self.new_tokens)
             room = self.limit / MARGIN - sum(footprint.fixed.values())
             most = min(len(self.asked), MOST_ANSWERS[footprint.kind], room / of_a_row)
             self.answers_at_once = max(1, int(most))
@@ -211,6 +202,15 @@ def heaviest_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Grou
     chosen = steps[:4] + steps[4 :: 1 + len(steps) // 12]
     chosen.append(max(steps, key=lambda step: max(lengths[index] for index in step)))
     return [[examples[index] for index in step] for step in chosen]
+
+
+def rollouts(prompts: list[Group], new_tokens: int) -> Iterator[list[Group]]:
+    """Steps whose answers all differ. Short ones count too, since they may fill a pass better."""
+    for length in range(new_tokens, 0, -1 - new_tokens // 8):
+        yield [
+            [Example(ids + [number] * length, trained + [True] * length)]
+            for number, [(ids, trained)] in enumerate(prompts)
+        ]
 
 
 def choose_split(plan: Plan, earlier: tuple[int, float] | None) -> None:

@@ -65,7 +65,6 @@ from minilora.training.optimizer import make_optimizer
 from minilora.training.schedule import Hyperparameters, round_up
 
 RULE_ALPHA = 32  # The rule for the rate is for this alpha.
-GRPO_SHARE = 0.25
 
 
 def read_data(
@@ -103,9 +102,9 @@ def prepare(config: Config, plugins: Plugins, progress: Json) -> tuple[Descripti
                 "the script or the call that passes it, or for a new run without it, take the "
                 "plugins lines out of the TOML file."
             )
-    if config.objective == "grpo" and bool(config.reward) == bool(plugins.reward):
+    if config.objective == "grpo" and not (config.reward or plugins.reward):
         raise InputError(
-            "--objective grpo takes just one reward. Give --reward exact or number, or from Python "
+            "--objective grpo needs a reward. Give --reward exact or number, or from Python "
             "a function, as reward=."
         )
     config = replace(config, plugins=given or None)
@@ -177,6 +176,8 @@ def with_objective(config: Config, plugins: Plugins) -> Config:
         note("Warning: --beta is not used without --objective dpo.")
     if name != "sft" and objective:
         raise InputError(f"--objective {name} is set, but a plug-in is the objective. Drop one.")
+    if config.reward and plugins.reward:
+        raise InputError("--reward is set, but a function is the reward. Drop one.")
     if name == "dpo":
         if config.text_template or not config.data:
             raise InputError(
@@ -225,8 +226,8 @@ def choose_rate(config: Config, width: int) -> float:
         lr = 2e-4
         reason = "2e-4 for DPO, whose answers ramble at higher rates"
     if config.objective == "grpo":
-        lr *= GRPO_SHARE
-        reason += "; a quarter of that for GRPO, whose answers all turn alike at higher rates"
+        lr /= 4
+        reason += "; a quarter of that for GRPO, whose answers degenerate at higher rates"
     if "none" in config.targets:
         lr /= 10
         reason += "; a tenth of that, as whole weights need less"

@@ -2,13 +2,14 @@
 
 import math
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from minilora.data.examples import Question
 from minilora.data.rows import listed
 from minilora.errors import InputError
 from minilora.run.loaded import Loaded
-from minilora.run.log import curve
+from minilora.run.log import curve, last_step
 from minilora.run.metrics import has_same_number, is_exact
 from minilora.system.disk import Json
 from minilora.training.objective import Sample
@@ -38,7 +39,7 @@ def reward_of(loaded: Loaded, question: Question, answer: Sample) -> float:
     row: Any = question.row
     where = f"{question.place}: for the answer {answer.text!r:.300}, the reward"
     try:
-        reward = function(answer.text, dict(row), answer.ended)  # It may change its copy.
+        reward = function(answer.text, deepcopy(dict(row)), answer.ended)  # It may change that.
     except Exception as error:
         raise RewardFailed(
             f"{where} raised {error!r:.300}. The row has {listed(row)}. Mend the reward."
@@ -52,7 +53,8 @@ def reward_of(loaded: Loaded, question: Question, answer: Sample) -> float:
 
 def check_learning(history: list[Json]) -> None:
     """Groups that are tied only later on are no fault: the task may well have been learnt."""
-    if [share for _, share in curve(history, "tied_groups")] == [1] * TIED_STEPS:
+    is_due = last_step(history) == TIED_STEPS
+    if is_due and {share for _, share in curve(history, "tied_groups")} == {1}:
         raise InputError(
             f"Nothing is being learnt: for {TIED_STEPS} steps every group was tied, as all "
             "answers to a prompt got the same reward. Check the reward on a few answers. If it is "

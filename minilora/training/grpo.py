@@ -15,9 +15,7 @@ from torch import Tensor
 
 from ..core.batch import Batch, Example
 from ..core.loss import map_logits, plain_losses
-from .objective import HasModel, Objective, Sample
-
-Rewards = Callable[[list[Any], list[Sample]], list[float]]  # prompts and answers -> their rewards
+from .objective import HasModel, Objective
 
 
 class Judged(NamedTuple):
@@ -29,8 +27,10 @@ class Judged(NamedTuple):
 
 
 class GRPO(Objective):
-    def __init__(self, rewards: Rewards, samples: int, temperature: float) -> None:
-        self.rewards = rewards
+    def __init__(
+        self, rewards: Callable[..., list[float]], samples: int, temperature: float
+    ) -> None:
+        self.rewards = rewards  # It takes prompts and their answers, and gives a number for each.
         self.samples = samples  # of each prompt. They are its group.
         self.temperature = temperature
 
@@ -62,7 +62,7 @@ class GRPO(Objective):
         """The answers that need no pass count too, so that leaving them out changes nothing."""
         return self.answer_tokens
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def loss(self, model: Any, batch: Batch) -> Any:
         def at_temperature(logits: Tensor, targets: Tensor) -> Tensor:
             """-log p, for the very distribution that the tokens were drawn from."""
             return plain_losses(logits / self.temperature, targets)

@@ -1,7 +1,6 @@
 """One step of training. A run calls it until the steps are done, and only watches otherwise."""
 
 import math
-import time
 import zlib
 from collections import defaultdict
 from typing import Any
@@ -36,11 +35,15 @@ class TrainState:
 
 
 def roll_out(
-    objective: Objective, prompts: list[Any], seed: int, step: int, world: World = ALONE
+    state: TrainState,
+    prompts: list[Any],
+    hyper: Hyperparameters,
+    objective: Objective,
+    world: World = ALONE,
 ) -> tuple[list[Group], dict[str, Any]]:
-    """The examples of a step, if the objective makes them from the model as it stands."""
+    """The next step's examples, if the objective makes them from the model as it stands."""
     # Samples follow from the seed and the step, whatever the number of processes.
-    torch.manual_seed(zlib.crc32(f"{seed} {step}".encode()))
+    torch.manual_seed(zlib.crc32(f"{hyper.seed} {state.step + 1}".encode()))
     groups, figures = world.from_first(objective.rollout(prompts))  # All must have the same.
     check_figures(figures, "rollout")
     return groups, {name: finite_or_none(float(figures[name])) for name in figures}
@@ -54,7 +57,6 @@ def train_step(
     world: World = ALONE,
 ) -> dict[str, Any]:
     """Learn from one step's examples, and return a record of it."""
-    began = time.perf_counter()
     model = state.model
     optimizer = state.optimizer
     scaler = state.scaler
@@ -128,7 +130,6 @@ def train_step(
         "grad_norm": finite_or_none(grad_norm),
         "tokens": tokens_in(examples),
         "trained_tokens": sum(sum(example.trained) for example in examples),
-        "seconds": time.perf_counter() - began,
     }
     if scaler.is_enabled():
         record.setdefault("loss_scale", loss_scale)

@@ -74,7 +74,8 @@ def test_sampling_follows_temperature_and_top_p():
         (0.5, 1, [1, 25, 2.25, 6.25]),
         (1, 1e-9, [0, 1, 0, 0]),
     ):
-        shares = next_tokens(logits, temperature, top_p).bincount(minlength=4) / 20000
+        tokens = next_tokens(logits, temperature, top_p, [torch.default_generator] * 20000)
+        shares = tokens.bincount(minlength=4) / 20000
         assert shares.tolist() == pytest.approx([w / sum(weights) for w in weights], abs=0.015)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import runpy
 import signal
 import socket
 import subprocess
@@ -233,3 +234,32 @@ def test_shares_cover_the_step_and_are_balanced_by_tokens(seed):
     assert sorted(group for share in shares for group in share) == sorted(groups)
     assert max(tokens) - min(tokens) <= max(map(tokens_in, groups))
     assert len({len(World(rank, size, True).passes(groups, 50)) for rank in range(size)}) == 1
+
+
+REWARDED = """
+import os, sys, zlib, minilora
+
+def reward(response, row, ended):
+    assert os.getenv("RANK", "0") == "0"
+    return zlib.crc32(response.encode()) % 5 * (len(row["prompt"]) % 2)
+
+if __name__ == "__main__":
+    sys.exit(minilora.main(reward=reward))
+"""
+
+
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_two_processes_draw_and_learn_from_one_processs_samples(
+    train, launch, unseen, tmp_path, shard
+):
+    script = tmp_path / "rewarded.py"
+    script.write_text(REWARDED)
+    flags = {"objective": "grpo", "samples": 3, "max_new_tokens": 8, "batch_size": 1}
+    flags |= {"eval_data": unseen, "eval_fraction": None}
+    plugins = {"reward": runpy.run_path(str(script))["reward"]}
+    one = train(model=tiny.write_terse_model(tmp_path / "terse"), plugins=plugins, **USUAL | flags)
+    assert set(tiny.losses(one, "tied_groups")) == {0, 1}
+    arguments = (one / "run.toml", "--output", "two", *["--shard"] * shard)
+    finish(launch(*arguments, program=(script, "train")))
+    for key in ("reward", "answer_tokens", "tied_groups", "eval_reward", "grad_norm"):
+        assert tiny.losses(tmp_path / "two", key) == pytest.approx(tiny.losses(one, key), rel=1e-3)
