@@ -252,7 +252,7 @@ def test_samples_follow_from_the_seed_and_the_step(grpo, drawn):
 def test_the_reward_rises_and_so_does_the_held_out_one(grpo, model, flags):
     """The gradient of some trainers has been 0, while their logs moved."""
     sizes = {"steps": 14, "samples": 8, "max_new_tokens": 5, "eval_fraction": 0.2}
-    run = grpo(letters, model=model(), lr=0.02, **sizes | flags)
+    run = grpo(letters, model=model("llama", "bytes"), lr=0.02, **sizes | flags)
     sampled = tiny.losses(run, "reward")
     before, after = tiny.losses(run, "eval_reward")
     assert sampled[-1] > sampled[0] + 1.5 and after > before + 1.5
