@@ -71,8 +71,8 @@ class Plan:
         self.layers = len(model.layers)
         self.scoring = plan_scoring(held_out, description)
         self.footprint = Footprint(model, device.kind, description, world)
-        if description.plugins.objective or config.samples:  # It may ask for logits.
-            self.footprint.whole_logits = True
+        if description.plugins.objective or (config.samples and config.temperature != 1):
+            self.footprint.whole_logits = True  # Its loss may ask for logits.
         steps: Any = heaviest_steps(training, hyper)
         self.asked: list[Sequence[int]] = []  # prompts that the model answers
         self.new_tokens: Any = config.max_new_tokens

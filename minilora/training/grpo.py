@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.batch import Batch, Example
-from ..core.loss import map_logits, plain_losses
+from ..core.loss import map_logits, plain_losses, token_losses
 from .objective import HasModel, Objective
 
 
@@ -67,6 +67,9 @@ class GRPO(Objective):
             """-log p, for the very distribution that the tokens were drawn from."""
             return plain_losses(logits / self.temperature, targets)
 
-        losses = map_logits(at_temperature, [model], batch)  # [targets]
+        if self.temperature == 1:
+            losses = token_losses(model, batch)  # [targets]. It is the same, and faster.
+        else:
+            losses = map_logits(at_temperature, [model], batch)
         answers: Any = zip(losses.split(batch.counts), batch.examples, strict=True)
         return sum(own.sum() * example.advantage for own, example in answers)
