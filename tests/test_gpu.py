@@ -80,3 +80,13 @@ def test_dpo_and_new_tokens_train_as_on_the_cpu(train, tmp_path, dtype):
         found = tiny.losses(train(device="cuda", dtype=dtype, **flags))
         assert found[0] == pytest.approx(tiny.losses(train(**flags))[0], rel=0.02)
         assert sum(found[-3:]) < sum(found[:3])
+
+
+@pytest.mark.parametrize("flags", [{"dtype": "bf16", "quant": "nf4"}, {"dtype": "fp16"}])
+def test_grpo_raises_its_reward(model, train, flags):
+    """A card draws other samples than a CPU, so the two cannot be compared."""
+    plugins = {"reward": lambda response, *_: sum("a" <= letter <= "m" for letter in response)}
+    flags |= {"objective": "grpo", "steps": 20, "max_new_tokens": 5, "lr": 0.02}
+    run = train(model=model("llama", "bytes"), device="cuda", plugins=plugins, **flags)
+    first, *_, last = tiny.losses(run, "reward")
+    assert last > first + 1.5

@@ -270,6 +270,9 @@ def test_on_smollm2_the_first_reward_is_gamed_and_the_second_is_not(lesson, smol
     assert gamed[2] > 50 and mended[2] < 15
 
 
+TITLE_PROMPT = "Write a title of two to four words for a story about a {}. Put it in double quotes."
+
+
 def is_a_title(response, row, ended):
     is_quoted = bool(re.fullmatch(r'"[^"\n]+"', response))
     return (
@@ -282,13 +285,12 @@ def is_a_title(response, row, ended):
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("task", ["question", "title"])
 def test_on_smollm2_grpo_learns_a_format_with_its_defaults(lesson, smollm2, task, seed):
-    module = lesson("gamed_reward", SETTINGS=lesson("gamed_reward").SETTINGS | {"seed": seed})
+    module = lesson("gamed_reward")
     reward = module.is_its_own_question
+    lesson("gamed_reward", SETTINGS=module.SETTINGS | {"seed": seed})
     if task == "title":
-        asked = (
-            "Write a title of two to four words for a story about a {}. Put it in double quotes."
-        )
-        module, reward = lesson("gamed_reward", PROMPT=asked), is_a_title
+        lesson("gamed_reward", PROMPT=TITLE_PROMPT)
+        reward = is_a_title
     (before, after), _ = module.learn(module.MODEL, reward)
     assert before < 0.3 and after >= 0.85
 

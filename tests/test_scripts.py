@@ -34,6 +34,17 @@ def test_the_benchmark_really_runs_the_other_checkout(model, data, tmp_path):
     assert (tmp_path / "other ran").exists()
 
 
+@pytest.mark.slow
+def test_both_sides_of_the_grpo_race_draw_answers_of_the_given_length(model, data):
+    command = [sys.executable, tiny.ROOT / "scripts/benchmark.py", "--objective", "grpo"]
+    command += ["--model", model(), "--data", data, "--batch-size", "2", "--samples", "3"]
+    command += ["--max-new-tokens", "4", "--steps", "1", "--rounds", "1"]
+    table = subprocess.check_output(command, text=True)
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| ")]
+    lengths = {row[0]: row[-1] for row in rows}
+    assert lengths == {"Side": "Answer tokens", "minilora": "4.0", "trl": "4.0"}
+
+
 def test_the_benchmark_takes_the_peers_that_are_installed(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "installed_peers", lambda: ["peft"])
     assert benchmark.choose_peers(None, "sft") == ["peft"]

@@ -231,7 +231,7 @@ def split_lines(name: str, lines: Iterable[str], delimiter: str, **options: Any)
     line = 1
     try:
         for cells in reader:
-            if "".join(cells).strip():
+            if "".join(cells).strip() not in ("", "```"):  # A table copied from Markdown ends so.
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

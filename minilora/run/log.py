@@ -64,7 +64,7 @@ def shown(name: str, value: float | None) -> str:
         return "not finite"
     if name in SHARES and 0 <= value <= 1:
         return f"{value:.1%}"
-    return f"{value:,.4f}"
+    return format(value, ",.1f" if name == "answer_tokens" else ",.4f")
 
 
 def figures_text(figures: Json) -> str:

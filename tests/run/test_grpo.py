@@ -284,7 +284,7 @@ def test_the_reward_length_and_ties_are_shown_and_not_the_loss(grpo, cli):
     run = grpo(eval_fraction=0.2, lr=None, steps=2)
     out, err = grpo.last.out, grpo.last.err
     first, last = tiny.metrics(run)
-    line = f"reward {last['reward']:.4f}, answer_tokens {last['answer_tokens']:.4f}, tied_groups"
+    line = f"reward {last['reward']:.4f}, answer_tokens {last['answer_tokens']:.1f}, tied_groups"
     assert f"step 2/2: {line} {last['tied_groups']:.1%}" in err
     assert f"{first['reward']:.4f} before, {last['reward']:.4f} after" in out
     for name in ("Sampled answer_tokens", "Sampled tied_groups", "Held-out reward"):
@@ -375,6 +375,15 @@ def test_rows_that_cannot_be_asked_are_skipped_and_counted(preview):
     assert not any(example.trained)
     for reason in ("no prompt", "another split", "fills --max-length 30"):
         assert re.search(f"1 skipped: .*{reason}", preview.last.err)
+
+
+def test_the_fence_around_a_table_is_no_prompt(cli, terse, tmp_path):
+    table = "question,level\nWhy?,easy\nHow?,hard\n"
+    found = []
+    for text in (table, f"```csv\n{table}```\n"):
+        (tmp_path / "table.csv").write_text(text)
+        found.append(cli("preview", model=terse, data="table.csv", objective="grpo", json=True).out)
+    assert found[0] == found[1] and len(found[0].splitlines()) == 2
 
 
 def test_a_prompt_that_was_rendered_already_is_refused(grpo, tmp_path):
