@@ -140,7 +140,7 @@ def plan_scoring(examples: Examples, description: Description) -> Scoring | None
     needs_whole_answers = config.predictions or description.form.may_reason
     only_exact = list(metrics) == ["exact"] and not needs_whole_answers
     if config.max_new_tokens:
-        limit, reason = config.max_new_tokens, "as set"
+        limit, reason = config.max_new_tokens, "by --max-new-tokens"
     elif only_exact or longest >= DEFAULT_NEW_TOKENS:
         limit, reason = ample, "about twice the longest reference, and no more than an example"
     else:
