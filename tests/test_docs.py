@@ -87,7 +87,7 @@ def test_the_map_has_every_part_and_the_trainer_has_its_true_length():
 
 def test_the_manual_stays_short():
     texts = [page(path) for path in tiny.ROOT.glob("docs/*.md")]
-    assert len(texts) <= 14 and len(" ".join(texts).split()) <= 14_000
+    assert len(texts) <= 15 and len(" ".join(texts).split()) <= 14_500
 
 
 def test_each_command_in_the_docs_has_only_its_own_flags():
@@ -119,6 +119,16 @@ def test_the_readmes_layer_trains(model, tmp_path):
     (run,) = tmp_path.glob("runs/*")
     first, *_, last = tiny.losses(run, "eval_loss")
     assert last < first and "TanhLoRA" in (run / "run.toml").read_text()
+
+
+def test_the_reward_on_its_page_trains(tmp_path):
+    rows = [{"prompt": f"Say {letter}.", "Noun": letter} for letter in "abcd"]
+    tiny.write_rows(tmp_path / "prompts.jsonl", rows)
+    (block,) = blocks("docs/rewards.md", "python")
+    sizes = f"{str(tiny.write_terse_model(tmp_path / 'terse'))!r}, max_new_tokens=20"
+    exec(block.replace('"smollm2-135m-instruct"', sizes), {})
+    (run,) = tmp_path.glob("runs/*")
+    assert 0 < max(tiny.losses(run, "reward")) < 1
 
 
 def test_each_example_of_a_row_is_read(preview):
