@@ -18,8 +18,8 @@ MEASURE = ("objective", "objective plug-in", "beta", "reward", "reward plug-in")
 COMPARABLE = "The scores are those of best/, on the same held-out rows. A small gap can be chance."
 NOT_COMPARABLE = (
     "Warning: these runs' held-out tokens, objectives or rewards differ, or are unknown, so their "
-    "rewards or losses cannot be compared. A --metric can, if all had the same rows: the same "
-    "--data and --split-seed, or the same --eval-data."
+    "losses cannot be compared, nor their rewards. A --metric can, if all had the same rows: the "
+    "same --data and --split-seed, or the same --eval-data."
 )
 
 
