@@ -93,7 +93,8 @@ def survives(capsys):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_rows(model, survives, tmp_path, seed):
     rng = random.Random(seed)
-    for _ in range(150 if seed == 0 else 600):
+    as_prompts = ["preview", "--model", model(), "--objective", "grpo"]
+    for number in range(150 if seed == 0 else 600):
         row = rng.choice(ROWS)
         rows = [row] * rng.randint(0, 1) + [mutated(rng, row, ROW_KEYS)]
         name = rng.choice(["a.jsonl"] * 3 + ["a.csv"])
@@ -107,6 +108,8 @@ def test_rows(model, survives, tmp_path, seed):
         flags = rng.choice([[], ["--chat-template", "tools"], ["--text-template", "{messages[0]}"]])
         command = rng.choice([["preview"]] * 9 + [["generate", "--max-new-tokens", 1]])
         survives(content, *command, "--model", model(), "--data", name, *flags)
+        if number % 2:
+            survives(content, *as_prompts, "--data", name, *flags)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -181,8 +181,9 @@ class DataFile:
             check_round_trip(row, content, form.tokenizer, remarks)
             return encoder.encode_text(content, remarks)
         self.check_chat(content, form)
+        records = encoder.encode_chat(content, remarks)  # It skips a chat with no turns.
         check_round_trip(row, content.turns[-1].text, form.tokenizer, remarks)
-        return encoder.encode_chat(content, remarks)
+        return records
 
     def encode_prompt(self, row: Row, encoder: Encoder) -> Record:
         text, prompt = self.read_prompt(row, encoder.form)

@@ -377,6 +377,14 @@ def test_rows_that_cannot_be_asked_are_skipped_and_counted(preview):
         assert re.search(f"1 skipped: .*{reason}", preview.last.err)
 
 
+def test_a_chat_with_no_turns_is_no_example_and_no_prompt(preview, grpo, tmp_path):
+    whole = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = [{"messages": whole}, {"messages": []}]
+    assert len(preview(rows)) == 1
+    grpo(data=tiny.write_rows(tmp_path / "chats.jsonl", rows), status=2)
+    assert "row 2: there is no turn to answer" in grpo.last.err
+
+
 def test_the_fence_around_a_table_is_no_prompt(cli, terse, tmp_path):
     table = "question,level\nWhy?,easy\nHow?,hard\n"
     found = []
