@@ -14,7 +14,21 @@ import minilora
 from minilora.models.llama import Llama
 from minilora.models.local import make_local
 
-DEFAULTS = {"tie_word_embeddings": True, "rope_theta": 1e6, "sliding_window_pattern": 6}
+# The larger models' configs leave out whatever equals these.
+DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "max_position_embeddings": 131072,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+}
 
 
 class Norm(nn.RMSNorm):
@@ -56,7 +70,7 @@ class Gemma3(Llama):
     FITS_FP16 = False  # Its activations are too large, so a GPU without bf16 is to take fp32.
 
     def __init__(self, config: dict[str, Any]) -> None:
-        for key in ("vision_config", "final_logit_softcapping", "use_bidirectional_attention"):
+        for key in ("final_logit_softcapping", "use_bidirectional_attention"):
             if config.get(key):
                 raise minilora.InputError(f"{key} is not supported")
         config = DEFAULTS | config

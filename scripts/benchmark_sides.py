@@ -107,7 +107,9 @@ def count_flops(base: str, batches: list, plan: Json, in_pairs: bool) -> int:
     model = skeleton(json.loads((download_model(base, None) / "config.json").read_bytes()))
     frozen = sum(model.get_parameter(f"{path}.weight").numel() for path in linear_paths(model))
     head = model.get_parameter("lm_head.weight").numel()
-    attention_width = model.sizes.heads * model.sizes.head_dim * len(model.layers)
+    attending = len(model.layers) - len(model.state_shapes)
+    attention_width = model.sizes.heads * model.sizes.head_dim * attending
+    states = sum(shape.numel() for shape in model.state_shapes.values())
     flops = 0
     for batch in batches:
         size = 2 if in_pairs else 1
@@ -119,6 +121,7 @@ def count_flops(base: str, batches: list, plan: Json, in_pairs: bool) -> int:
             depths = {slot: depth for path in paths for depth, slot in enumerate(path, 1)}
             keys_seen = sum(depths.values())  # A shared slot asks once.
             of_attention = 2 * keys_seen * attention_width
+            of_attention += 3 * len(ids) * states  # A token reads each twice, and writes it once.
             flops += 4 * of_weights + 6 * (of_lora + of_attention)
             if in_pairs:  # The reference takes one more forward pass.
                 flops += 2 * (of_weights + of_lora + of_attention)

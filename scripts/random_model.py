@@ -31,6 +31,8 @@ def sizes(family: str, layers: int, hidden: int, heads: int, vocab: int, **more:
 
 TIED = {"tie_word_embeddings": True}
 ALIBI = {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
+QWEN3_5 = {"intermediate_size": 3584, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+QWEN3_5 |= {"rope_theta": 1e7, "max_position_embeddings": 262144}
 SHAPES = {
     # These are SmolLM2-135M, Llama-3.2-1B and Llama-2-7B.
     "135m": sizes("llama", 30, 576, 9, 49152, intermediate_size=1536, num_key_value_heads=3) | TIED,
@@ -41,6 +43,7 @@ SHAPES = {
     "mistral-7b": sizes("mistral", 32, 4096, 32, 32000, intermediate_size=14336),
     "falcon-7b": sizes("falcon", 32, 4544, 71, 65024),
     "falcon-rw-1b": sizes("falcon", 24, 2048, 32, 50304, **ALIBI),
+    "qwen3.5-0.8b": sizes("qwen3_5_text", 24, 1024, 8, 248320, **QWEN3_5) | TIED,
 }
 SPECIALS = ["<unk>", "<s>", "</s>"]
 
@@ -50,7 +53,7 @@ def write_model(folder: Path, shape: str, **changes: Any) -> Path:
     folder.mkdir(parents=True)
     config = SHAPES[shape] | {"bos_token_id": 1, "eos_token_id": 2, "dtype": "bfloat16"} | changes
     (folder / "config.json").write_text(json.dumps(config))
-    write_shards(folder, random_weights(config), torch.bfloat16)
+    write_shards(folder, ((*named, torch.bfloat16) for named in random_weights(config)))
     write_tokenizer(folder)
     return folder
 
@@ -67,8 +70,8 @@ def random_weights(config: Json) -> Iterator[tuple[str, Tensor]]:
     for name, param in model.named_parameters():
         start = rng.randrange(spare)
         noise = pool[start : start + param.numel()].view(param.shape)
-        if param.ndim == 2:
-            yield name, noise / math.sqrt(param.shape[1])  # An output is as large as its input.
+        if param.ndim > 1:
+            yield name, noise / math.sqrt(param.shape[-1])  # An output is as large as its input.
         elif name.endswith("weight"):
             yield name, 1 + 0.2 * noise  # With gains of exactly 1, a forgotten one would not show.
         else:

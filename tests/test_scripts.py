@@ -57,6 +57,7 @@ def test_the_benchmark_takes_the_peers_that_are_installed(monkeypatch, capsys):
 PUBLISHED_SIZES = {"135m": 134_515_008, "1b": 1_235_814_400, "7b": 6_738_415_616}
 PUBLISHED_SIZES |= {"opt-125m": 125_239_296, "mistral-7b": 7_241_732_096}
 PUBLISHED_SIZES |= {"falcon-7b": 6_921_720_704, "falcon-rw-1b": 1_311_625_216}
+PUBLISHED_SIZES |= {"qwen3.5-0.8b": 752_393_024}  # without its vision half
 
 
 @pytest.mark.parametrize("shape", random_model.SHAPES)

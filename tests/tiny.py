@@ -30,6 +30,11 @@ QWEN3 = QWEN2 | {"model_type": "qwen3", "head_dim": 16, "rms_norm_eps": 1e-2}
 FALCON = SIZES | {"model_type": "falcon"}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+QWEN3_5 = LLAMA | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 32}
+QWEN3_5 |= {"layer_types": ["linear_attention", "full_attention"] * 2}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 12, "rms_norm_eps": 1e-3}
+QWEN3_5 |= {"linear_num_value_heads": 6, "linear_value_head_dim": 8}
 VARIANTS = {
     "llama": LLAMA,
     "llama-tied-bias": LLAMA
@@ -53,11 +58,13 @@ VARIANTS = {
     "qwen3-window": QWEN3
     | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
     | {"attention_bias": True},
+    "qwen3-yarn": QWEN3 | {"rope_parameters": YARN | {"rope_theta": 900.0}},
+    "qwen3.5": QWEN3_5 | {"attention_bias": True},
 }
 LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32}
 LLAMA_7B |= {"num_attention_heads": 32, "intermediate_size": 11008}
 LLAMA_7B |= {"vocab_size": 32000, "max_position_embeddings": 4096}
-FAMILIES = ["opt", "llama", "mistral", "falcon", "qwen2-window", "qwen3"]
+FAMILIES = ["opt", "llama", "mistral", "falcon", "qwen2-window", "qwen3", "qwen3.5"]
 
 
 def first_quick(cases, count=1):
@@ -143,14 +150,20 @@ def write_model(folder, variant="llama", tokenizer="pieces", **changes):
     about |= {"bos_token_id": BOS} | VARIANTS[variant] | changes
     config = transformers.AutoConfig.for_model(about.pop("model_type"), **about)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    randomised(model).save_pretrained(folder)
+    write_tokenizer(folder, tokenizer)
+    return folder
+
+
+def randomised(model):
     random_state = torch.Generator().manual_seed(1)
     for name, param in model.named_parameters():
         noise = torch.randn(param.shape, generator=random_state)
         vector = 0.3 * noise + name.endswith("weight")  # gains near 1 and biases near 0, not at
-        param.data = noise / param.shape[1] ** 0.5 if param.ndim == 2 else vector
-    model.save_pretrained(folder)
-    write_tokenizer(folder, tokenizer)
-    return folder
+        param.data = noise / param.shape[-1] ** 0.5 if param.ndim > 1 else vector
+        if name.endswith("A_log"):  # Some heads remember for hundreds of tokens, and some for two.
+            param.data += torch.linspace(-6, 0, len(param))
+    return model
 
 
 def write_terse_model(folder, variant="llama"):

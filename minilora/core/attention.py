@@ -1,4 +1,4 @@
-"""Causal attention over a flat batch. It is the only place that knows which tokens form a row."""
+"""Causal attention over a flat batch. A model's layers never learn which tokens form a row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .device import on_device, rounded_up
+from .device import on_device
+from .layout import Layout
+from .recurrence import Chunks
 
 # Each list ends in MATH, which takes any call, so "No available kernel" cannot happen.
 BACKENDS = {
@@ -90,7 +92,7 @@ class AttentionPattern:
         return F.pad(mask, (0, -len(keys) % 16))[..., : len(keys)]
 
 
-class Rows:
+class Rows(Layout):
     """The rows of a flat batch. `paths[r]` lists the slots of row r, shared ones included.
 
     To attend, we lay the rows out again, padded on the right in a few blocks of like length.
@@ -99,51 +101,23 @@ class Rows:
     """
 
     def __init__(self, paths: list[list[int]], device: torch.device | str, slots: int = 0) -> None:
-        """`slots` may count spare ones at the end, which belong to no row."""
+        super().__init__(blocks_of_like_length(paths), device, slots)
         self.paths = paths
         self.longest = max(map(len, paths))
-        self.shapes: list[tuple[int, int]] = []  # the rows and the length of each block
-        padded: list[int] = []  # the slot at each place of the layout
-        places: dict[int, int] = {}  # the first place of each slot in the layout
-        for block in blocks_of_like_length(paths):
-            length = rounded_up(len(block[0]), device)
-            self.shapes.append((len(block), length))
-            for path in block:
-                padded += path + [path[-1]] * (length - len(path))
-        for place, slot in enumerate(padded):
-            places.setdefault(slot, place)
         positions = {slot: position for path in paths for position, slot in enumerate(path)}
-        all_slots = range(max(slots, len(places)))
-        self.in_order = padded == list(all_slots)  # If so, there is nothing to move.
-        self.padded = on_device(padded, device)
-        self.places = on_device([places.get(slot, 0) for slot in all_slots], device)
-        self.positions = on_device([positions.get(slot, 0) for slot in all_slots], device)
+        self.positions = on_device([positions.get(slot, 0) for slot in self.all_slots], device)
         self.masks: dict[tuple, Tensor] = {}  # Layers with the same pattern share their masks.
+
+    def past(self, *of_a_cache: list[Tensor]) -> Chunks:
+        """What a recurrent layer gets in the place of attend()."""
+        return Chunks(self.paths, self.places.device, len(self.places), *of_a_cache)
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        outputs = []
-        for block in zip(self.lay_out(q), self.lay_out(k), self.lay_out(v), strict=True):
-            out = self.attend_in_block(pattern, *block)  # [rows, heads, length, head_dim]
-            out = out.transpose(1, 2).flatten(0, 1)  # [rows * length, heads, head_dim]
-            outputs.append(out.flatten(1))  # [rows * length, heads * head_dim]
-        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if self.in_order:
-            return out
-        # A shared slot gets the same output in every row, so we take the first.
-        return out.index_select(0, self.places)
-
-    def lay_out(self, x: Tensor) -> list[Tensor]:
-        """[tokens, heads, head_dim] -> [rows, heads, length, head_dim] for each block."""
-        if not self.in_order:
-            x = x.index_select(0, self.padded)
-        sizes = [rows * length for rows, length in self.shapes]
-        pieces = [x] if len(sizes) == 1 else x.split(sizes)
-        blocks = []
-        for piece, shape in zip(pieces, self.shapes, strict=True):
-            blocks.append(piece.unflatten(0, shape).transpose(1, 2))
-        return blocks
+        blocks = zip(self.lay_out(q), self.lay_out(k), self.lay_out(v), strict=True)
+        outputs = [self.attend_in_block(pattern, *block) for block in blocks]
+        return self.put_back(outputs).flatten(1)  # [tokens, heads * head_dim]
 
     def attend_in_block(
         self, pattern: AttentionPattern, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None

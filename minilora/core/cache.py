@@ -6,6 +6,7 @@ from torch import Tensor
 from .attention import AttentionPattern, Rows, attention
 from .batch import flatten
 from .device import on_device, rounded_up
+from .recurrence import NextTokens, Past
 
 
 class Cache:
@@ -15,11 +16,13 @@ class Cache:
 
     def __init__(self, prompts: list[list[int]], capacity: int, device: torch.device) -> None:
         self.ids, rows = flatten(prompts, device)  # what the next pass is to read
+        self.prompts = rows
         self.unread: Rows | None = rows  # the prompts, until they have been read
         self.places = rows.positions  # where in its row each of `ids` is stored
         self.lengths = [len(prompt) for prompt in prompts]
         self.capacity = capacity
-        self.layers: list[Tensor] = []  # each [2, rows, kv_heads, capacity, head_dim]
+        self.layers: dict[int, Tensor] = {}  # each [2, rows, kv_heads, capacity, head_dim]
+        self.states: list[Tensor] = []  # all that recurrent layers carry, each [rows, ...]
         self.masks: dict[AttentionPattern, Tensor] = {}
         padded = [path + [path[-1]] * (rows.longest - len(path)) for path in rows.paths]
         self.slots = on_device(padded, device)  # [rows, longest]
@@ -31,14 +34,22 @@ class Cache:
     def advance(self, tokens: dict[int, int]) -> None:
         """Give each of these rows its next token, and forget the other rows."""
         if len(tokens) < len(self.lengths):
-            for index, layer in enumerate(self.layers):
+            for index, layer in self.layers.items():
                 self.layers[index] = layer[:, list(tokens)]
+            for index, state in enumerate(self.states):
+                self.states[index] = state[list(tokens)]
         lengths = [self.lengths[row] for row in tokens]
         self.ids = on_device(list(tokens.values()), self.ids.device)
         self.places = on_device(lengths, self.ids.device)
         self.lengths = [length + 1 for length in lengths]
         self.unread = None
         self.masks.clear()
+
+    def past(self) -> Past:
+        if not self.unread:
+            return NextTokens(self.states)
+        earlier, self.states = self.states, []
+        return self.prompts.past(earlier, self.states)
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor
@@ -50,7 +61,7 @@ class Cache:
         if self.unread:
             stored = k.new_zeros(2, rows, kv_heads, self.capacity, head_dim)
             stored[:, :, :, :filled] = kv[:, self.slots].transpose(2, 3)
-            self.layers.append(stored)
+            self.layers[layer] = stored
             return self.unread.attend(pattern, layer, q, k, v)
 
         # From here on there is one token for each row, which goes in at that row's end.

@@ -1,6 +1,7 @@
 """An adapter as PEFT stores it: adapter_config.json, and each layer's A and B under its path."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,11 @@ def peft_form(layer: LoRALinear) -> StoredLayer:
     return len(layer.lora_A), layer.alpha, tensors
 
 
+def peft_path(model: nn.Module, path: str) -> str:
+    """Under any other path than its own model's, PEFT would warn, and answer as the base does."""
+    return re.sub(r"^model\.", getattr(model, "peft_root", "model."), path)
+
+
 def save_adapter(
     model: nn.Module,
     folder: Path,
@@ -38,7 +44,7 @@ def save_adapter(
 ) -> None:
     """`settings` go into the config too, and name the base. `others` are tensors outside LoRA."""
     layers = lora_layers(model)
-    stored = {path: form(layer) for path, layer in layers.items()}
+    stored = {peft_path(model, path): form(layer) for path, layer in layers.items()}
     tensors = dict(others or {})
     for path, (_, _, of_layer) in stored.items():
         tensors |= {f"{path}.{name}": tensor for name, tensor in of_layer.items()}
@@ -52,7 +58,7 @@ def save_adapter(
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": max(layer.dropout for layer in layers.values()),
-        **targets_of(model, list(layers)),
+        **targets_of(model, list(stored)),
         **settings,
     }
     for path, (own_rank, own_alpha, _) in stored.items():

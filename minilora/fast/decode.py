@@ -224,6 +224,7 @@ class CacheAfterPrefix(Cache):
         self.prefix = prefix
         self.start = prefix.capacity
         super().__init__([ids[self.start :] for ids in prompts], capacity - self.start, device)
+        self.states = list(prefix.states)
         slots = self.start + len(self.ids)
         self.unread = RowsAfterPrefix(share_prefixes(prompts)[1], device, slots)
         self.unread.prefix = prefix

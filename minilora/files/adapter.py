@@ -7,7 +7,7 @@ itself says what trains, so none of it can be forgotten.
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from minilora.core.adapt import (
     adapt,
     check_names,
+    linear_paths,
     lora_layers,
     original_weight,
     outer_modules,
@@ -26,7 +27,7 @@ from minilora.core.adapt import (
     subtract_start,
 )
 from minilora.core.lora import LoRALinear
-from minilora.core.peft import PREFIX, StoredLayer, peft_form, save_adapter
+from minilora.core.peft import PREFIX, StoredLayer, peft_form, peft_path, save_adapter
 from minilora.errors import InputError, RunFailed
 from minilora.files.peft_config import (
     KNOWN,
@@ -45,10 +46,13 @@ from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.load import resize
 from minilora.models.stream import Weights
 from minilora.models.tokens import TrainedTokens
+from minilora.models.vision import other_half, own_name
 from minilora.system.disk import Json, sync, write_errors
 from minilora.system.terminal import note
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+# In an adapter of a vision model, a layer's path starts with both of these, in either order.
+NESTED_ROOT = r"(?<=base_model\.model\.)(?:model\.|language_model\.){2}|$"
 MERGE_IT = (
     "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
 )
@@ -80,7 +84,7 @@ def load_adapter(
             if not tensor.isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
         replace_modules(model, config, tensors, tokenizer_size)
-        for path, (rank, alpha) in layer_sizes(model, config).items():
+        for path, (rank, alpha) in layer_sizes(model, config, keys.values()).items():
             saved = pop_layer(tensors, path)
             is_pefts = config["peft_type"] != OWN_TYPE
             if is_pefts and start_subtracted:
@@ -111,13 +115,17 @@ def open_weights(folder: Path) -> tuple[Weights, dict[str, str]]:
     weights = Weights([file for file in files if file.is_file()][:1])
     if not weights.where:
         raise InputError(f"{folder} has no adapter_model.safetensors. Copy the whole adapter.")
+    # Targets such as q_proj match in a vision tower too, where training on text leaves B at zero.
+    others = other_half(weights.where)
+    if any(weights[key].any() for key in others if "lora_A" not in key):
+        raise InputError(f"{folder} changes the model's vision half too. Merge it with PEFT.")
     keys: dict[str, str] = {}
-    for key in weights.where:
+    for key in sorted(weights.where.keys() - others):
         if "lora_embedding" in key:
             raise InputError(
                 f"{folder}: LoRA on the embedding is not supported. Merge it with PEFT."
             )
-        name = key.removeprefix(PREFIX).replace(".base_layer", "")
+        name = own_name(key).removeprefix(PREFIX).replace(".base_layer", "")
         # After a resize, PEFT stores a table in modules_to_save three times: under its own name,
         # again as `modules_to_save`, and as it was before training as `original_module`.
         if ".modules_to_save." in name:
@@ -175,9 +183,12 @@ def replace_modules(
             model.get_submodule(path).from_adapter = True  # type: ignore[assignment]
 
 
-def layer_sizes(model: Decoder, config: Json) -> dict[str, tuple[int, float]]:
+def layer_sizes(model: Decoder, config: Json, keys: Iterable[str]) -> dict[str, tuple[int, float]]:
     """The rank and the alpha of each adapted linear."""
-    paths = selected_paths(model, config)
+    # The config's patterns are for paths that start as the `keys` do.
+    root, *_ = re.findall(NESTED_ROOT, " ".join(keys))
+    linears = [path.replace("model.", root or "model.", 1) for path in linear_paths(model)]
+    paths = selected_paths([*linears, "lm_head"], config)
     if not paths:
         raise InputError(f"its targets {config.get('target_modules')} match no linear")
     ending = r"(.*\.)?({})"
@@ -189,7 +200,7 @@ def layer_sizes(model: Decoder, config: Json) -> dict[str, tuple[int, float]]:
         alpha: Any = alphas.get(path, config["lora_alpha"])
         checked("lora_alpha", abs(alpha), float)
         # rsLoRA's scale is alpha / sqrt(rank), and ours is alpha / rank.
-        sizes[path] = (rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)
+        sizes[own_name(path)] = (rank, alpha * rank**0.5 if config.get("use_rslora") else alpha)
     return sizes
 
 
@@ -230,8 +241,8 @@ def attach_tokens(model: Decoder, config: Json, tensors: Tensors) -> None:
     if not isinstance(indices, dict):
         indices = {model.EMBEDDING: indices}
     for name, ids in indices.items():
-        check_names([model.EMBEDDING, "lm_head"], [name], "trainable_token_indices")
-        path = "lm_head" if name == "lm_head" else model.EMBEDDING
+        check_names([model.EMBEDDING, "lm_head"], [own_name(name)], "trainable_token_indices")
+        path = "lm_head" if name.endswith("lm_head") else model.EMBEDDING
         if len(set(ids).intersection(range(model.vocab))) < len(ids):
             raise InputError(f"its tokens are not different ids in a vocabulary of {model.vocab}")
         if path == "lm_head" and model.tied and path + TOKEN_ROWS not in tensors:
@@ -335,6 +346,7 @@ def other_weights(model: Decoder) -> tuple[Tensors, Json]:
     whole = set()
     token_ids = {}
     for path, module in outer_modules(model):
+        path = peft_path(model, path)
         inner = unwrapped(module)
         is_brought = hasattr(inner, "from_adapter")
         if isinstance(module, TrainedTokens):

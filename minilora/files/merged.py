@@ -17,11 +17,24 @@ from minilora.errors import InputError, RunFailed
 from minilora.files.names import TEMPLATE
 from minilora.models.decoder import Decoder, evaluating, unwrapped
 from minilora.models.falcon import rename_old_falcon_keys
-from minilora.system.disk import optional_json, replacing, write_json, write_text
+from minilora.models.stream import QUANT_STATE, BaseWeights
+from minilora.models.vision import own_name
+from minilora.system.disk import Json, optional_json, replacing, write_json, write_text
 
 OUTDATED = ("quantization_config", "auto_map", "_name_or_path", "_from_model_config")
+# A vision model's processor reads these in tokenizer_config.json.
+FOR_THE_PROCESSOR = (
+    "processor_class",
+    "extra_special_tokens",
+    "image_token",
+    "boi_token",
+    "eoi_token",
+)
 SHARD_BYTES = 2**30
 BITS_LOST = {torch.float32: 0, torch.bfloat16: 16, torch.float16: 13}  # of fp32's significand
+
+# A key, its tensor, and the dtype to round that to, if any.
+ToStore = tuple[str, Tensor, torch.dtype | None]
 
 
 @torch.no_grad()
@@ -30,14 +43,19 @@ def write_model(
     model: Decoder,
     layers: Iterable[nn.Module],
     dtype: torch.dtype,
-    base: Path,
+    base: BaseWeights,
     form: Format,
 ) -> None:
     """`layers` are the model's own, which may be loaded one at a time, as they are asked for.
 
     The two configs are those in the `base`'s folder, brought up to date.
     """
-    write_shards(folder, all_weights(model, layers), dtype)
+    if any(map(QUANT_STATE.fullmatch, base.others)):
+        raise InputError(
+            f"The vision half in {base.folder} is quantised, so no merge can hold it. Give the "
+            "unquantised model as --model."
+        )
+    write_shards(folder, as_stored(all_weights(model, layers), dtype, base))
     dtype_name = str(dtype).removeprefix("torch.")
     changes = {
         "config.json": {
@@ -49,16 +67,40 @@ def write_model(
         "generation_config.json": {},
     }
     for name, changed in changes.items():
-        config = rename_old_falcon_keys(optional_json(base / name)) | changed
-        config["eos_token_id"] = form.stops if len(form.stops) > 1 else form.stops[0]
-        write_json(folder / name, {key: config[key] for key in config if key not in OUTDATED})
+        changed["eos_token_id"] = form.stops if len(form.stops) > 1 else form.stops[0]
+        config = rename_old_falcon_keys(optional_json(base.folder / name))
+        write_json(folder / name, updated(config, changed))
 
     template = export_template(form)
     tokenizer = form.tokenizer
     original = tokenizer.original_template or tokenizer.chat_template
     has_no_format = template.endswith((NO_CHAT_FORMAT, LITERAL)) and original != template
-    tokenizer.save(folder, template, original if has_no_format else None, export_settings(form))
+    settings = export_settings(form)
+    if base.others:
+        stored = optional_json(base.folder / "tokenizer_config.json")
+        settings |= {key: stored[key] for key in FOR_THE_PROCESSOR if key in stored}
+    tokenizer.save(folder, template, original if has_no_format else None, settings)
     write_text(folder / TEMPLATE, template)
+
+
+def updated(config: Json, changes: Json) -> Json:
+    if config.get("text_config"):
+        config["text_config"] = updated(config["text_config"], changes)
+    return {key: config[key] for key in config if key not in OUTDATED} | changes
+
+
+def as_stored(
+    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, base: BaseWeights
+) -> Iterator[ToStore]:
+    """Under the `base`'s own keys, and with any other half of it as that came."""
+    nested = {own_name(key): key for key in base.where}
+    for name, tensor in weights:
+        key = nested.get(name, name)
+        # Where a base has two dtypes, as Qwen3.5 has, it keeps in fp32 what needs it.
+        needs_fp32 = base.dtypes.get(key) == torch.float32 and len({*base.dtypes.values()}) > 1
+        yield key, tensor, torch.float32 if needs_fp32 else dtype
+    for key in base.others:
+        yield key, base[key], None
 
 
 def stays_tied(model: Decoder) -> bool:
@@ -124,7 +166,7 @@ def rounded(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> T
     return result
 
 
-def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+def write_shards(folder: Path, weights: Iterable[ToStore]) -> None:
     """Only one shard is in memory at a time."""
     written: list[list[str]] = []  # the names of the tensors in each shard
     shard: dict[str, Tensor] = {}
@@ -138,13 +180,13 @@ def write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: tor
         written.append(list(shard))
         shard.clear()
 
-    for name, tensor in weights:
+    for name, tensor, dtype in weights:
         shard_bytes = sum(other.nbytes for other in shard.values())
-        if shard and shard_bytes + tensor.numel() * dtype.itemsize > SHARD_BYTES:
+        if shard and shard_bytes + tensor.numel() * (dtype or tensor).itemsize > SHARD_BYTES:
             flush()
-        shard[name] = rounded(tensor, dtype, generator)
+        shard[name] = rounded(tensor, dtype, generator) if dtype else tensor
         total_bytes += shard[name].nbytes
-        if not torch.stack(shard[name].aminmax()).isfinite().all():
+        if dtype and not torch.stack(shard[name].aminmax()).isfinite().all():
             raise RunFailed(
                 f"{name} is not finite in {DTYPE_NAMES[dtype]}. Try --dtype fp32 or bf16."
             )

@@ -15,10 +15,10 @@ import regex
 import torch
 from torch import Tensor, nn
 
-from minilora.core.adapt import ends_in, has_hook, layer_number, linear_paths
+from minilora.core.adapt import ends_in, has_hook, layer_number
 from minilora.core.lora import LoRALinear
 from minilora.errors import InputError
-from minilora.models.decoder import Decoder
+from minilora.models.vision import is_inside
 from minilora.system.disk import Json, read_json
 from minilora.system.terminal import chose
 
@@ -168,13 +168,12 @@ def is_stored_as(layer: type[LoRALinear], config: Json) -> bool:
     return all(config.get(key) == value for key, value in stated.items())
 
 
-def selected_paths(model: Decoder, config: Json) -> list[str]:
-    """The linears that PEFT would adapt."""
+def selected_paths(linears: list[str], config: Json) -> list[str]:
+    """Those of the linears that PEFT would adapt."""
     targets = config.get("target_modules") or ["q_proj", "v_proj", "query_key_value"]
     layers = config.get("layers_to_transform", [])
     if isinstance(layers, int):
         layers = [layers]
-    linears = [*linear_paths(model), "lm_head"]
     targeted = named_paths("target_modules", targets, linears)
     excluded = named_paths("exclude_modules", config.get("exclude_modules"), linears)
     paths = []
@@ -197,7 +196,7 @@ def named_paths(setting: str, names: str | list[str] | None, paths: list[str]) -
 
 
 def saved_whole(config: Json, path: str) -> bool:
-    return any(f".{name}." in f".{path}." for name in config.get("modules_to_save", ()))
+    return is_inside(path, config.get("modules_to_save", ()))
 
 
 def first_matches(setting: str, patterns: Json, paths: Sequence[str], form: str = "{}") -> Json:

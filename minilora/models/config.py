@@ -11,6 +11,7 @@ LARGEST = {
     "num_hidden_layers": 2**10,
     "num_attention_heads": 2**12,
     "head_dim": 2**13,
+    "linear_conv_kernel_dim": 2**5,
     "max_position_embeddings": 2**31,
     "sliding_window": 2**31,
 }

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core.attention import AttentionPattern, Rows
 from ..core.cache import Cache
 from .config import checked
-from .rope import angles
+from .rope import Frequencies, angles
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Decoder(nn.Module):
     LAYERS: str
     FINAL_NORM: str
     FITS_FP16 = True  # A family whose activations pass 65,504 says no, and never gets fp16 unasked.
+    PARTIAL_ROPE = False  # whether it can turn only a part of each head
+    LOADS_ALONE = False  # whether transformers can load it without its checkpoint's vision half
+    peft_root = "model."  # how the paths inside it start in an adapter's files
     lm_head: nn.Module
     dtype_marker: Tensor
     # What its checkpoint must hold. The model itself may be resized, untied or adapted later.
@@ -46,7 +49,7 @@ class Decoder(nn.Module):
     stored_tied: bool
 
     def __init__(
-        self, sizes: Sizes, pattern: AttentionPattern, frequencies: tuple[float, ...] = ()
+        self, sizes: Sizes, pattern: AttentionPattern, frequencies: Frequencies | None = None
     ) -> None:
         super().__init__()
         self.sizes = sizes
@@ -54,7 +57,9 @@ class Decoder(nn.Module):
         self.frequencies = frequencies  # of RoPE, if the family uses it
         # A local layer sees only a window of tokens, and may have a RoPE of its own.
         self.local_windows: dict[int, int] = {}  # by the layer's number
-        self.local_frequencies: dict[int, tuple[float, ...]] = {}
+        self.local_frequencies: dict[int, Frequencies] = {}
+        # A recurrent layer has no attention. It carries a state of this shape along each row.
+        self.state_shapes: dict[int, torch.Size] = {}
         self.checkpointing: float = False  # the share of the layers to recompute; True is all
         self.dtype = torch.float32
         # MKL picks its cos, exp and sqrt at the first call, without a lock. A second thread that
@@ -66,13 +71,16 @@ class Decoder(nn.Module):
         x = self.embed(ids, rows.positions)  # [tokens, hidden]
         # Layers with the same frequencies share their angles. A family without RoPE has none.
         kinds = {self.frequencies, *self.local_frequencies.values()}
-        ropes = {kind: angles(kind, rows.positions, x.dtype) for kind in kinds if kind}
+        ropes: Any = {kind: angles(kind, rows.positions, x.dtype) for kind in kinds if kind}
         patterns = self.layer_patterns()
+        past = self.state_shapes and rows.past()
         # The first layers are the ones to recompute: backward reaches them when the rest is freed.
         recomputed = round(self.checkpointing * len(self.layers))
         for index, layer in enumerate(self.layers):
             rope = ropes.get(self.local_frequencies.get(index, self.frequencies))
-            attend = partial(rows.attend, patterns[index], index)
+            attend = (
+                past if index in self.state_shapes else partial(rows.attend, patterns[index], index)
+            )
             if index < recomputed and torch.is_grad_enabled():
                 # Checkpointing keeps only the layer's input, and runs it again in backward.
                 # The re-entrant kind would give no gradients behind a frozen embedding.

@@ -140,7 +140,7 @@ class Falcon(Decoder):
             positions=settings.max_position_embeddings,
         )
         slopes = alibi_slopes(sizes.heads) if settings.alibi else ()
-        rope = () if settings.alibi else frequencies(config, sizes.head_dim, sizes.positions)
+        rope = None if settings.alibi else frequencies(config, sizes.head_dim, sizes.positions)
         super().__init__(sizes, AttentionPattern(sizes.head_dim, slopes=slopes), rope)
 
         layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]

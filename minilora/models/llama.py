@@ -102,7 +102,8 @@ class Llama(Decoder):
             positions=settings.max_position_embeddings,
         )
         pattern = AttentionPattern(sizes.head_dim, window)
-        super().__init__(sizes, pattern, frequencies(config, sizes.head_dim, sizes.positions))
+        rope = frequencies(config, sizes.head_dim, sizes.positions, self.PARTIAL_ROPE)
+        super().__init__(sizes, pattern, rope)
 
         layers = [Layer(sizes, settings) for _ in range(settings.num_hidden_layers)]
         self.model = nn.Module()

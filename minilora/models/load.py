@@ -12,6 +12,8 @@ from .layers import frozen
 from .llama import Llama, Mistral
 from .opt import OPT
 from .qwen import Qwen2, Qwen3
+from .qwen3_5 import Qwen35
+from .vision import text_half
 
 Family = Callable[[ModelConfig], Decoder]
 FAMILIES: dict[str, Family] = {
@@ -21,6 +23,7 @@ FAMILIES: dict[str, Family] = {
     "falcon": Falcon,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_text": Qwen35,
 }
 
 
@@ -28,13 +31,14 @@ def skeleton(
     config: ModelConfig, family: Family | None = None, where: str = "config.json"
 ) -> Decoder:
     """The model with no weights in it, which is enough to count, adapt and plan."""
-    config = rename_old_falcon_keys(config)
+    config = text_half(rename_old_falcon_keys(config))
     kind = config.get("model_type")
     family = family or FAMILIES.get(str(kind))
     if family is None:
         raise InputError(
-            f"{where}: model_type {kind!r} is not supported, only {', '.join(FAMILIES)}. Choose "
-            "another model, or add its family, as docs/forking.md does for examples/gemma3.py."
+            f"{where}: model_type {kind!r} is not supported, only {', '.join(FAMILIES)}, and no "
+            "mixture of experts. Choose another model, or add its family, as docs/forking.md does "
+            "for examples/gemma3.py."
         )
     try:
         with torch.device("meta"):
@@ -46,6 +50,8 @@ def skeleton(
     parameters = model.named_parameters(remove_duplicate=False)
     model.stored_shapes = {name: param.shape for name, param in parameters}
     model.stored_tied = model.tied
+    if "text_config" in config and not model.LOADS_ALONE:
+        model.peft_root = "model.language_model."
     return model
 
 

@@ -17,9 +17,7 @@ def make_local(
 
     Newer configs state both themselves, in layer_types and rope_parameters, and then those hold.
     """
-    if config.get("layer_types") is not None:
-        layers = listed_as_local(config["layer_types"], len(model.layers))
-    layers = list(layers)
+    layers = listed_as(LOCAL, model, config, layers)
     if not layers:
         return
     window = checked("sliding_window", config["sliding_window"], int)
@@ -32,7 +30,11 @@ def make_local(
         model.local_frequencies |= dict.fromkeys(layers, own)
 
 
-def listed_as_local(kinds: list[str], count: int) -> list[int]:
-    if len(kinds) != count or set(kinds) - {LOCAL, GLOBAL}:
-        raise ValueError(f"layer_types must be {LOCAL} or {GLOBAL} for each of the {count} layers")
-    return [index for index, kind in enumerate(kinds) if kind == LOCAL]
+def listed_as(kind: str, model: Decoder, config: ModelConfig, usual: Iterable[int]) -> list[int]:
+    """The layers of this kind in the config's layer_types. If it has none, they are the `usual`."""
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return list(usual)
+    if len(kinds) != len(model.layers) or set(kinds) - {kind, GLOBAL}:
+        raise ValueError(f"layer_types must be {kind} or {GLOBAL}, once for each layer")
+    return [index for index, listed in enumerate(kinds) if listed == kind]

@@ -15,6 +15,13 @@ from ..errors import InputError
 from .config import ModelConfig, checked
 
 
+class Frequencies(NamedTuple):
+    """They are plain numbers, so that no cast of the model can round them."""
+
+    of_pairs: tuple[float, ...]
+    gain: float  # Only YaRN's is not 1.
+
+
 class Rope(NamedTuple):
     """Each is [tokens, 1, head_dim], and the same for every head."""
 
@@ -22,11 +29,12 @@ class Rope(NamedTuple):
     signed_sin: Tensor  # (-sin, sin)
 
 
-def angles(frequencies: tuple[float, ...], positions: Tensor, dtype: torch.dtype) -> Rope:
+def angles(frequencies: Frequencies, positions: Tensor, dtype: torch.dtype) -> Rope:
+    of_pairs, gain = frequencies
     # The angles are fp32, since bf16 cannot tell position 256 from 257.
-    angle = positions.float()[:, None, None] * on_device(list(frequencies), positions.device)
-    cos = angle.cos().to(dtype)  # [tokens, 1, head_dim / 2]
-    sin = angle.sin().to(dtype)
+    angle = positions.float()[:, None, None] * on_device(list(of_pairs), positions.device)
+    cos = (gain * angle.cos()).to(dtype)  # [tokens, 1, head_dim / 2]
+    sin = (gain * angle.sin()).to(dtype)
     return Rope(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 
 
@@ -37,31 +45,48 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     return (x * rope.cos).addcmul_(swapped, rope.signed_sin)
 
 
-def frequencies(config: ModelConfig, head_dim: int, max_positions: int) -> tuple[float, ...]:
-    """One for each pair. They are plain numbers, so that no cast of the model can round them."""
+def frequencies(
+    config: ModelConfig, head_dim: int, max_positions: int, may_be_partial: bool = False
+) -> Frequencies:
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "full_attention" in own:  # Each kind of layer has its settings. These are the usual kind's.
         own = own["full_attention"] or {}
     rope = config | own
     scaling = rope.get("rope_type") or rope.get("type") or "default"
-    if scaling not in ("default", "linear", "llama3"):
-        raise InputError(f"RoPE scaling {scaling!r} is not supported, only linear and llama3")
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise InputError("partial_rotary_factor is not supported")
+    if scaling not in ("default", "linear", "llama3", "yarn"):
+        raise InputError(f"RoPE scaling {scaling!r} is not supported, only linear, llama3 and yarn")
+    share = checked("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, float)
+    if share > 1 or (share < 1 and not may_be_partial):
+        raise InputError("this partial_rotary_factor is not supported")
+    width = int(head_dim * share)  # how many of a head's elements turn
 
     theta = checked("rope_theta", rope.get("rope_theta") or 10000.0, float)
-    exponents = torch.arange(0, head_dim, 2, device="cpu").float() / head_dim
-    frequency = 1 / theta**exponents
-    if scaling == "linear":
-        frequency = frequency / rope["factor"]
+    pairs = torch.arange(width // 2, device="cpu")
+    frequency = 1 / theta ** (2 * pairs / width)
+    # To reach further, a scaling slows down the long waves. It keeps the short ones, which tell
+    # neighbours apart, and blends those in between. The linear kind keeps none.
+    kept = torch.zeros_like(frequency)
+    trained_length = rope.get("original_max_position_embeddings", max_positions)
+    gain = 1.0
     if scaling == "llama3":
-        # Llama 3 slows down the long waves, keeps the short ones, and blends those in between.
-        trained_length = rope.get("original_max_position_embeddings", max_positions)
         turns = trained_length * frequency / (2 * math.pi)
         low = rope["low_freq_factor"]
-        high = rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        kept = (turns - low) / (rope["high_freq_factor"] - low)
+    if scaling == "yarn":  # Peng et al., 2023
+        if rope.get("mscale") or not rope.get("truncate", True):
+            raise InputError("YaRN with mscale, or without truncate, is not supported")
+
+        def pair_that_makes(turns: float) -> float:  # within the trained length
+            return width / 2 * math.log(trained_length / (2 * math.pi * turns), theta)
+
+        first = max(math.floor(pair_that_makes(rope.get("beta_fast") or 32)), 0)
+        last = min(math.ceil(pair_that_makes(rope.get("beta_slow") or 1)), width - 1)
+        kept = 1 - (pairs - first) / (last - first or 1e-3)
+        # Among more keys a softmax is flatter, so queries and keys are made a little longer.
+        gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1))
+    if scaling != "default":
+        kept = kept.clamp(0, 1)
         frequency = frequency * (kept + (1 - kept) / rope["factor"])
-    if head_dim % 2 or not (frequency.isfinite().all() and (frequency > 0).all()):
+    if width % 2 or not (frequency.isfinite().all() and (frequency > 0).all()):
         raise ValueError("RoPE needs an even head_dim, and a positive rope_theta and factor")
-    return tuple(frequency.tolist())
+    return Frequencies(tuple(frequency.tolist()), checked("attention_factor", gain, float))

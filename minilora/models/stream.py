@@ -22,6 +22,7 @@ from ..core.quant import FourBitLinear, Int8Linear, QuantLinear, quantize
 from ..errors import InputError, reading
 from .decoder import Decoder, unwrapped
 from .tokens import TrainedTokens
+from .vision import other_half, own_name
 
 BLOCK_WORDS = 512  # a checksum sums a tensor's bytes in blocks of this many 64-bit words
 
@@ -110,9 +111,12 @@ class BaseWeights(Weights):
         self.folder = folder
         self.key_of: dict[str, str] = {}  # the stored key for each name in the model
         root = model.EMBEDDING.partition(".")[0] + "."  # Some checkpoints leave this prefix out.
-        for key in self.where:
+        self.others = other_half(self.where)  # Only a merge reads these.
+        self.dtypes: dict[str, torch.dtype] = {}  # of the floats that have been read, by key
+        for key in sorted(self.where.keys() - self.others):
+            name = own_name(key)
             if not key.endswith("rotary_emb.inv_freq"):  # Older ones store what we compute.
-                self.key_of[key if key.startswith((root, "lm_head.")) else root + key] = key
+                self.key_of[name if name.startswith((root, "lm_head.")) else root + name] = key
         if model.stored_tied:  # Either of the two may stand for both.
             for name, other in permutations([f"{model.EMBEDDING}.weight", "lm_head.weight"]):
                 if other in self.key_of:
@@ -143,6 +147,7 @@ class BaseWeights(Weights):
             raise self.misfit(
                 f"{name} as {value.dtype} {list(value.shape)}, not floats of shape {list(shape)}"
             )
+        self.dtypes[self.key_of[name]] = value.dtype
         return value
 
     def read_quantised(self, path: str) -> QuantLinear:

@@ -45,6 +45,7 @@ MAY_CHANGE = {
 HARMLESS_CONFIG = {
     "_name_or_path", "architectures", "auto_map", "transformers_version", "use_cache", "dtype",
     "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config",
+    "text_config", "vision_config",  # The first one's keys are compared one by one.
 }
 # fmt: on
 # What a run chose for itself when it began, it does not choose again.

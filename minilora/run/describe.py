@@ -19,6 +19,7 @@ from minilora.files.record import plugin_name, read_record
 from minilora.models.decoder import Decoder
 from minilora.models.falcon import rename_old_falcon_keys
 from minilora.models.load import FAMILIES, resize, skeleton, stop_ids
+from minilora.models.vision import text_half
 from minilora.options.config import Config
 from minilora.options.plugins import Plugins
 from minilora.run.checkpoint import new_progress
@@ -33,7 +34,7 @@ class Description:
     config: Config  # with its quant decided
     plugins: Plugins
     folder: Path  # of the base's configs, which for a model on the Hub lies in the cache
-    architecture: Json  # its config.json
+    architecture: Json  # its config.json, with the keys of any text_config at the top
     stored: Decoder  # a skeleton of the model as its checkpoint has it, which is never filled
     record: Json  # the adapter's minilora.json, if there is one
     form: Format
@@ -85,7 +86,8 @@ def describe(
     if (name, revision) == tuple(map(progress["settings"].get, ("model", "revision"))):
         revision = progress["base"].get("commit") or revision  # Its branch may have moved since.
     folder = download_model(name, revision)
-    architecture = rename_old_falcon_keys(read_json(folder / "config.json"))
+    whole = rename_old_falcon_keys(read_json(folder / "config.json"))
+    architecture = text_half(whole)
 
     record = read_record(config.adapter)
     family = plugins.family or FAMILIES.get(str(architecture.get("model_type")))
@@ -109,7 +111,7 @@ def describe(
     config = replace(config, quant=choose_quant(config, architecture))
 
     tokenizer, new_ids, brings_tokenizer = choose_tokenizer(config, folder, record, stored.vocab)
-    stops = stop_ids(architecture, optional_json(folder / "generation_config.json"))
+    stops = stop_ids(architecture, whole, optional_json(folder / "generation_config.json"))
     stops = [token for token in stops if token < tokenizer.size]
     form = choose_format(
         config, record, tokenizer, list(shapes), stops, chatting, progress["date"], training

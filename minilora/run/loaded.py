@@ -4,6 +4,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from minilora.run.data import encode_rows, prompt_ids
 from minilora.run.describe import Description, build_model, set_compute
 from minilora.run.processes import choose_device
 from minilora.system.disk import Json, write_text
-from minilora.system.hub import download_weights
+from minilora.system.hub import PROCESSOR_FILES, download_weights
 from minilora.system.terminal import note, uninterrupted
 from minilora.training.distributed import ALONE, World
 from minilora.training.objective import Sample
@@ -56,6 +57,11 @@ class Loaded:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.description.tokenizer
+
+    @cached_property
+    def weights(self) -> BaseWeights:
+        folder = download_weights(self.description.config.model, self.description.commit)
+        return BaseWeights(folder, self.model)
 
     def encode(self, rows: Iterable[Json]) -> list[Example]:
         """Rows of any shape that a data file may have. What is cut or skipped is reported."""
@@ -165,18 +171,19 @@ class Loaded:
 
     def write_model(self, folder: Path, dtype: torch.dtype, layers: Iterable[nn.Module]) -> None:
         description = self.description
-        write_model(folder, self.model, layers, dtype, description.folder, description.form)
+        write_model(folder, self.model, layers, dtype, self.weights, description.form)
         # llama.cpp splits words by this file, where there is one. Tokens that were added to it
         # stand in tokenizer_config.json, but it does not fit a vocabulary that was built anew.
-        pieces = description.folder / "tokenizer.model"
-        if pieces.is_file() and len(description.new_ids) <= len(self.tokenizer.added):
-            shutil.copyfile(pieces, folder / pieces.name)
+        pieces = ["tokenizer.model"] * (len(description.new_ids) <= len(self.tokenizer.added))
+        for name in (*pieces, *PROCESSOR_FILES):
+            if (description.folder / name).is_file():
+                shutil.copyfile(description.folder / name, folder / name)
 
     def read_weights(self, device: Device, master: torch.dtype) -> Iterator[nn.Module]:
         """Yields each layer once it has its weights. The model is whole when this is exhausted."""
         description = self.description
         config = description.config
-        weights = BaseWeights(download_weights(config.model, description.commit), self.model)
+        weights = self.weights
         was_tied = self.model.tied
         yield from stream_weights(
             self.model, weights, device.name, str(config.quant), master, description.new_ids
@@ -184,6 +191,7 @@ class Loaded:
         if was_tied and not self.model.tied:
             note("config.json ties the head to the embedding, but they differ, so both are kept.")
         self.base_fingerprint = weights.fingerprint(weights.key_of)
+        weights.open.clear()
         if description.record.get("base_fingerprint") not in (None, self.base_fingerprint):
             problem = f"{config.adapter} was trained on other weights than those of {config.model}"
             if config.base_is_implied:

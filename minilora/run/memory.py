@@ -1,5 +1,6 @@
 """What a run will need, counted on a model that has no weights yet."""
 
+import math
 from copy import deepcopy
 from itertools import chain
 
@@ -11,6 +12,7 @@ from minilora.core.attention import QUERY_CHUNK, AttentionPattern
 from minilora.core.batch import Example, input_ids, share_prefixes
 from minilora.core.device import DTYPES, rounded_up
 from minilora.core.loss import chunk_size
+from minilora.core.recurrence import CHUNK, Chunks
 from minilora.fast.attention import (
     FEW_KEYS,
     TiledPattern,
@@ -21,6 +23,7 @@ from minilora.fast.attention import (
 from minilora.fast.head import BLOCKS, FEW_ROWS, is_frozen_linear
 from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.rope import angles
+from minilora.models.vision import is_inside
 from minilora.run.describe import Description
 from minilora.system.disk import as_list
 from minilora.system.memory import GIB, resident
@@ -62,7 +65,7 @@ class Footprint:
         linears = {
             unwrapped(model.get_submodule(path)).weight
             for path in linear_paths(model)
-            if not any(f".{name}." in f".{path}." for name in whole)
+            if not is_inside(path, whole)
         }
         frozen = 0.0
         trained = 0
@@ -105,8 +108,9 @@ class Footprint:
         attention = {one: kept_by_attention(paths, model, one) for one in set(patterns)}
         _, masks, scores = zip(*attention.values(), strict=True)
         by_layer = []  # what each keeps for backward
-        for (per_slot, per_pass), pattern in zip(self.kept, patterns, strict=True):
-            by_layer.append(slots * per_slot + per_pass + attention[pattern][0])
+        for index, (per_slot, per_pass) in enumerate(self.kept):
+            attended = 0 if index in model.state_shapes else attention[patterns[index]][0]
+            by_layer.append(slots * per_slot + per_pass + attended)
         layer_input = model.dtype.itemsize * slots * model.sizes.hidden
 
         tokens, words = BLOCKS[self.kind]
@@ -116,7 +120,8 @@ class Footprint:
         # There are two copies of the logits in fp32, and one in the compute dtype.
         logits = min(targets, tokens) * min(words, model.vocab) * (8 + model.dtype.itemsize)
         # Backward holds one layer's gradients, and those of the scores and of their softmax.
-        in_flight = max(by_layer) + sum(masks) + max(logits, 2 * max(scores))
+        in_flight = max(by_layer) + sum(masks)
+        in_flight += max(logits, 2 * max(scores), of_recurrence(paths, model))
 
         first = self.first_trained
         totals = []
@@ -134,7 +139,10 @@ class Footprint:
         itemsize = model.dtype.itemsize
         capacity = min(prompt + new_tokens, sizes.positions)
         cache = itemsize * capacity * 2 * sizes.kv_heads * sizes.head_dim
-        cache *= len(self.kept) + 1  # A layer's is copied when a row ends.
+        # A layer's is copied when a row ends.
+        cache *= len(self.kept) - len(model.state_shapes) + 1
+        cache += 4 * sum(map(math.prod, model.state_shapes.values()))
+        cache += of_recurrence([list(range(prompt))], model)
         per_token = max(self.kept)[0] + itemsize * 3 * sizes.heads * sizes.head_dim
         if model.pattern.kernel == "math":
             per_token += 8 * sizes.heads * prompt  # the scores and their softmax, in fp32
@@ -156,12 +164,12 @@ def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, flo
     """The bytes that each layer keeps outside attention: for each slot, and for each pass."""
     by_kind = {}  # Measuring takes time, and most layers are alike.
     result: list[tuple[float, float]] = []
-    for layer in model.layers:
+    for index, layer in enumerate(model.layers):
         kind = tuple((param.shape, param.requires_grad) for param in layer.parameters())
         if kind not in by_kind:
             try:
                 twin = deepcopy(layer).train()  # A custom layer may cache things when it runs.
-                few, more = (saved_bytes(model, twin, slots, master) for slots in (8, 16))
+                few, more = (saved_bytes(model, index, twin, slots, master) for slots in (8, 16))
                 by_kind[kind] = ((more - few) / 8, 2 * few - more)
             except Exception:  # A custom forward may need real values, as .item() does.
                 note("A custom layer cannot run on meta, so its activations are only guessed.")
@@ -171,7 +179,9 @@ def kept_by_layers(model: Decoder, master: torch.dtype) -> list[tuple[float, flo
     return result
 
 
-def saved_bytes(model: Decoder, layer: nn.Module, slots: int, master: torch.dtype) -> int:
+def saved_bytes(
+    model: Decoder, index: int, layer: nn.Module, slots: int, master: torch.dtype
+) -> int:
     """We run the layer on the meta device, which has no values, and look at what autograd saves."""
     dtype = model.dtype
     state = {}  # the layer's tensors, in the dtypes that loading will give them
@@ -192,12 +202,25 @@ def saved_bytes(model: Decoder, layer: nn.Module, slots: int, master: torch.dtyp
     rope = None
     if model.frequencies:
         rope = angles(model.frequencies, torch.arange(slots, device="meta"), dtype)
+    context = Chunks([list(range(slots))], "meta") if index in model.state_shapes else attend
     saved: list[Tensor] = []
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
-        torch.func.functional_call(layer, state, (x, rope, attend))
+        torch.func.functional_call(layer, state, (x, rope, context))
     storages = {tensor.untyped_storage() for tensor in saved}
     storages -= {tensor.untyped_storage() for tensor in chain(state.values(), rope or ())}
     return sum(storage.nbytes() for storage in storages)
+
+
+def of_recurrence(paths: list[list[int]], model: Decoder) -> int:
+    """The bytes of fp32 that one recurrent layer needs while backward runs it again."""
+    if not model.state_shapes:
+        return 0
+    heads, key_dim, value_dim = max(model.state_shapes.values())
+    # The two factors are measured: how many tensors of each size it holds at its peak.
+    of_a_token = 8 * (key_dim + value_dim + CHUNK)
+    of_a_chunk = 3 * key_dim * value_dim
+    waves = Chunks(paths, "cpu").shapes
+    return 4 * heads * sum(chunks * (of_a_chunk + length * of_a_token) for chunks, length in waves)
 
 
 def kept_by_attention(

@@ -28,12 +28,15 @@ library_name: {library}
 
 # {title} {base}
 
-Trained with minilora. Try it with `minilora generate {option} FOLDER`.
+Trained with minilora. Try it with `minilora generate {option} FOLDER`.{with_peft}
 
 | | |
 |---|---|
 {table}
 """
+WITH_PEFT = " With PEFT, call `PeftModel.from_pretrained({}.from_pretrained(BASE), FOLDER)`."
+# The class whose modules have the adapter's paths. Any other would leave the base as it is.
+CLASSES = {"model.": "AutoModelForCausalLM", "model.language_model.": "AutoModelForImageTextToText"}
 # The settings that a card lists. It is meant for the Hub, so it holds no path.
 # fmt: off
 ON_THE_CARD = (
@@ -122,8 +125,10 @@ def model_card(loaded: Loaded, progress: Json) -> str:
         "Held out": figures_text(held_out_figures(history, step)),
     }
     library = "minilora" if needs_its_class(layers) else "peft"
+    library = library if layers else "transformers"
     return CARD_TEXT.format(
-        library=library if layers else "transformers",
+        library=library,
+        with_peft=WITH_PEFT.format(CLASSES[loaded.model.peft_root]) * (library == "peft"),
         base_line="" if is_local else f"base_model: {base}\n",
         title="A LoRA adapter for" if layers else "A fine-tune of",
         base=without_markup(base),

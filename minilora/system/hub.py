@@ -14,10 +14,14 @@ from minilora.models.stream import weight_files
 from minilora.system.terminal import did_you_mean, note
 
 # fmt: off
+PROCESSOR_FILES = (
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+)
 SMALL_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
     "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
-    "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json",
+    *PROCESSOR_FILES,
 )
 # fmt: on
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -81,6 +85,15 @@ ALIASES = {
     "qwen3-14b-base": "Qwen/Qwen3-14B-Base",
     "qwen3-32b": "Qwen/Qwen3-32B",  # It has no base repository.
     "qwen3-4b-instruct-2507": "Qwen/Qwen3-4B-Instruct-2507",
+    "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
+    "qwen3.5-0.8b-base": "Qwen/Qwen3.5-0.8B-Base",
+    "qwen3.5-2b": "Qwen/Qwen3.5-2B",
+    "qwen3.5-2b-base": "Qwen/Qwen3.5-2B-Base",
+    "qwen3.5-4b": "Qwen/Qwen3.5-4B",
+    "qwen3.5-4b-base": "Qwen/Qwen3.5-4B-Base",
+    "qwen3.5-9b": "Qwen/Qwen3.5-9B",
+    "qwen3.5-9b-base": "Qwen/Qwen3.5-9B-Base",
+    "qwen3.5-27b": "Qwen/Qwen3.5-27B",
     "falcon-7b": "tiiuae/falcon-7b",
     "falcon-7b-instruct": "tiiuae/falcon-7b-instruct",
     "falcon-40b": "tiiuae/falcon-40b",

@@ -34,6 +34,28 @@ def test_rope_settings_are_read_in_their_older_place_too(model, copy):
 
 
 @pytest.mark.parametrize(
+    ("variant", "scaling"),
+    [
+        ("qwen2", {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}),
+        ("qwen2", {"type": "yarn", "factor": 2.0}),
+        ("qwen3", tiny.YARN | {"attn_factor": 0.878}),  # DeepSeek's, which transformers leaves out
+        ("qwen3", tiny.YARN | {"attention_factor": 1.4, "beta_fast": 8, "beta_slow": 2}),
+        ("qwen3", tiny.YARN | {"original_max_position_embeddings": 6}),  # Its ramp has no width.
+        ("qwen3", tiny.YARN | {"original_max_position_embeddings": 2**20, "factor": 0.5}),
+        ("qwen3.5", tiny.YARN | {"partial_rotary_factor": 0.5}),
+        ("falcon", tiny.YARN),
+    ],
+    ids=str,
+)
+def test_yarn_matches_transformers(copy, variant, scaling):
+    folder = copy(variant)
+    tiny.edit_json(
+        folder / "config.json", rope_parameters=..., rope_scaling=scaling, rope_theta=900
+    )
+    tiny.assert_same_logits(tiny.ours(folder), tiny.theirs(folder), length=300)
+
+
+@pytest.mark.parametrize(
     ("variant", "kind"), [("falcon", "RefinedWebModel"), ("falcon-40b", "RefinedWeb")]
 )
 def test_old_falcon_config_names(model, copy, variant, kind):
@@ -54,7 +76,7 @@ def test_rope_turns_each_pair_in_the_complex_plane():
     x = torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(0))
     positions = torch.tensor([0, 1, 7, 2, 90])
     speeds = frequencies({}, 8, 2048)
-    angle = positions[:, None, None] * torch.tensor(speeds)
+    angle = positions[:, None, None] * torch.tensor(speeds.of_pairs)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.exp(1j * angle)
     found = rotate(x, angles(speeds, positions, x.dtype))
     torch.testing.assert_close(found, torch.cat([turned.real, turned.imag], -1))
@@ -110,7 +132,10 @@ def test_rotary_angles_survive_a_cast_to_bf16(model):
     ("change", "named"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'"),
+        ({"rope_scaling": tiny.YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale"),
+        ({"rope_scaling": tiny.YARN | {"truncate": False}}, "truncate"),
+        ({"rope_scaling": tiny.YARN | {"attention_factor": "1"}}, "attention_factor"),
+        ({"rope_scaling": {"type": "yarn"}}, "lacks 'factor'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -243,9 +243,10 @@ def test_what_the_layers_keep_is_what_a_real_pass_keeps(model, variant, shared, 
     examples = [minilora.Example(ids, [False] + [True] * (len(ids) - 1)) for ids in rows]
     description = SimpleNamespace(config=Config(), architecture={}, plugins=Plugins())
     totals = Footprint(adapted, "cpu", description, World()).of_pass(examples)
-    # Recomputing the first of the two layers saves what it keeps, but for its input.
+    # Recomputing the first half of the layers saves what they keep, but for their inputs.
+    half = len(adapted.layers) // 2
     layer_input = len(minilora.make_batch(examples).ids) * 48 * adapted.dtype.itemsize
-    planned = 2 * (totals[0] - totals[1] + layer_input)
+    planned = 2 * (totals[0] - totals[half] + half * layer_input)
     assert planned == pytest.approx(saved_for_backward(adapted, examples), rel=0.12)
 
 
