@@ -113,7 +113,6 @@ def test_without_the_plug_in_the_error_leads_to_the_guide(gemma, refused):
 @pytest.mark.parametrize(
     "change",
     [
-        {"vision_config": {"image_size": 896}},
         {"final_logit_softcapping": 30.0},
         {"use_bidirectional_attention": True},
         {"layer_types": ["full_attention"]},

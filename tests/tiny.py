@@ -161,6 +161,8 @@ def randomised(model):
         noise = torch.randn(param.shape, generator=random_state)
         vector = 0.3 * noise + name.endswith("weight")  # gains near 1 and biases near 0, not at
         param.data = noise / param.shape[-1] ** 0.5 if param.ndim > 1 else vector
+        if type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Qwen3_5RMSNorm":
+            param.data -= 1  # It stores its gain less one.
         if name.endswith("A_log"):  # Some heads remember for hundreds of tokens, and some for two.
             param.data += torch.linspace(-6, 0, len(param))
     return model

@@ -180,6 +180,7 @@ def stream_weights(
     embedding, head = (weights.key_of[f"{path}.weight"] for path in tables)
     if model.tied and embedding != head and not torch.equal(weights[embedding], weights[head]):
         model.untie()  # config.json ties them, but they differ.
+        model.stored_tied = False
     # A checkpoint that is quantised already has chosen which of its linears stay dense.
     to_quantise = [] if quant == "none" or weights.quantised else linear_paths(model)
 

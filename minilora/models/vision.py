@@ -26,8 +26,9 @@ def own_name(key: str) -> str:
 
 
 def is_inside(path: str, modules: Iterable[str]) -> bool:
-    """Whether `path` is in one of these modules, however either of them is nested."""
-    return any(own_name(f".{name}.") in own_name(f".{path}.") for name in modules)
+    """Whether `path` is in one of these modules, whose names may be nested in either way."""
+    spellings = f".{NESTED}{path}. .{path.replace('model.', 'model.language_model.')}."
+    return any(f".{name}." in spellings for name in modules)
 
 
 def other_half(keys: Collection[str]) -> list[str]:

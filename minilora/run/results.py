@@ -34,9 +34,15 @@ Trained with minilora. Try it with `minilora generate {option} FOLDER`.{with_pef
 |---|---|
 {table}
 """
-WITH_PEFT = " With PEFT, call `PeftModel.from_pretrained({}.from_pretrained(BASE), FOLDER)`."
-# The class whose modules have the adapter's paths. Any other would leave the base as it is.
-CLASSES = {"model.": "AutoModelForCausalLM", "model.language_model.": "AutoModelForImageTextToText"}
+# The class whose modules have the adapter's paths. With another, the adapter would have no effect.
+# Mistral Small's config does not say that it is untied, and PEFT would then tie new tokens' rows.
+WITH_PEFT = {
+    "model.": " With PEFT, call `PeftModel.from_pretrained("
+    "AutoModelForCausalLM.from_pretrained(BASE), FOLDER)`.",
+    "model.language_model.": " With PEFT, call `PeftModel.from_pretrained("
+    "AutoModelForImageTextToText.from_pretrained(BASE, tie_word_embeddings={.stored_tied}), "
+    "FOLDER)`.",
+}
 # The settings that a card lists. It is meant for the Hub, so it holds no path.
 # fmt: off
 ON_THE_CARD = (
@@ -128,7 +134,7 @@ def model_card(loaded: Loaded, progress: Json) -> str:
     library = library if layers else "transformers"
     return CARD_TEXT.format(
         library=library,
-        with_peft=WITH_PEFT.format(CLASSES[loaded.model.peft_root]) * (library == "peft"),
+        with_peft=WITH_PEFT[loaded.model.peft_root].format(loaded.model) * (library == "peft"),
         base_line="" if is_local else f"base_model: {base}\n",
         title="A LoRA adapter for" if layers else "A fine-tune of",
         base=without_markup(base),
