@@ -14,21 +14,10 @@ import minilora
 from minilora.models.llama import Llama
 from minilora.models.local import make_local
 
-# The larger models' configs leave out whatever equals these.
-DEFAULTS = {
-    "vocab_size": 262208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 131072,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
-    "rope_theta": 1e6,
-    "sliding_window": 4096,
-    "sliding_window_pattern": 6,
-}
+DEFAULTS = {"vocab_size": 262208, "tie_word_embeddings": True, "max_position_embeddings": 131072}
+DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256}
+DEFAULTS |= {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6}
+DEFAULTS |= {"rope_theta": 1e6, "sliding_window": 4096, "sliding_window_pattern": 6}
 
 
 class Norm(nn.RMSNorm):
@@ -73,7 +62,7 @@ class Gemma3(Llama):
         for key in ("final_logit_softcapping", "use_bidirectional_attention"):
             if config.get(key):
                 raise minilora.InputError(f"{key} is not supported")
-        config = DEFAULTS | config
+        config = DEFAULTS | config  # The larger models' configs leave out whatever equals these.
         super().__init__(config | {"hidden_act": config["hidden_activation"]})
         self.model.layers = nn.ModuleList(Layer(layer, config) for layer in self.layers)
         self.model.norm = Norm(config["hidden_size"], config["rms_norm_eps"])

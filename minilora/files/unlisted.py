@@ -29,7 +29,8 @@ WRITTEN_TOKENIZER = (
 WRITTEN_CARD = (
     r"\A---\npipeline_tag: text-generation\nlibrary_name: \w+\n(base_model: .*\n)?---\n\n"
     r"# A (LoRA adapter for|fine-tune of) .*\n\n"
-    r"Trained with minilora\. Try it with `minilora generate --\w+ FOLDER`\.\n\n"
+    r"Trained with minilora\. Try it with `minilora generate --\w+ FOLDER`\."
+    r"( With PEFT, call `PeftModel[^`]*`\.)?\n\n"
     r"\| \| \|\n\|---\|---\|\n(\| .* \|\n)+\Z"
 )
 PREDICTIONS = r'\A\{"prompt": "(?:[^"\\]|\\.)*+", "reference": .*, "loss": '
