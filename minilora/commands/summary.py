@@ -15,7 +15,7 @@ from minilora.core.device import DTYPE_NAMES, Device
 from minilora.errors import InputError
 from minilora.fast.attention import TiledPattern
 from minilora.files import names
-from minilora.files.adapter import MERGE_IT, needs_merging
+from minilora.files.adapter import why_merge
 from minilora.models.decoder import Decoder
 from minilora.models.generate import Sampling
 from minilora.options.config import Config
@@ -114,10 +114,10 @@ def print_summary(
     best_folder = folder / names.BEST if best and last and merit(best) > merit(last) else folder
     if best_folder != folder and best["step"] == 0:
         note("Warning: the model was best before training. Try a lower --lr, or fewer --epochs.")
-    if needs_merging(model):
+    if reason := why_merge(model):
         merged = f"{folder.resolve()}-merged"
         command = command_line("merge", "--adapter", best_folder, "--output", merged)
-        note(f"{MERGE_IT} To serve it there, merge it:\n  {command}")
+        note(f"{reason} To serve it there, merge it:\n  {command}")
 
     result = {"output": str(folder), "best": str(best_folder), "steps": step, "eval_loss": None}
     lines = {}

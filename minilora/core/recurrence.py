@@ -57,7 +57,8 @@ class Chunks(Layout):
             chunk.append(slot)
             wave_of[slot] = wave
         super().__init__(list(self.waves.values()), device, slots)
-        self.sources = on_device([1 + self.before.get(n, START) for n in self.all_slots], device)
+        self.sources = on_device([max(0, self.before.get(n, 0)) for n in self.all_slots], device)
+        self.firsts = on_device([path[0] for path in paths], device)
         # The padding repeats a chunk's last slot, and only that slot's first place is real.
         is_real = self.places[self.padded] == torch.arange(len(self.padded), device=device)
         self.is_real = self.split(is_real.view(-1, 1, 1))
@@ -65,17 +66,20 @@ class Chunks(Layout):
     def previous(self, x: Tensor) -> Tensor:  # [tokens, width]
         """Each token gets the value of the one before it in its row. A row's first gets zeros."""
         self.keep(x)
-        first = self.earlier.pop(0) if self.earlier else torch.zeros_like(x[:1])
-        return torch.cat([first, x]).index_select(0, self.sources)
+        shifted = x.index_select(0, self.sources)
+        shifted[self.firsts] = self.earlier.pop(0) if self.earlier else 0
+        return shifted
 
     def scan(self, by_token: Step, by_chunk: Step, zeros: Tensor, *inputs: Tensor) -> Tensor:
-        """Carry a state along each row. Inputs that are all zero must leave it as it is."""
+        """Carry a state along each row. Inputs of width 1 are gates: at zero, it must not change."""
         after = {START: self.earlier.pop(0)[0] if self.earlier else zeros}  # the state, by slot
         outputs = []
         waves = zip(self.waves.values(), self.is_real, *map(self.lay_out, inputs), strict=True)
         for chunks, is_real, *blocks in waves:
             state = torch.stack([after[self.before[chunk[0]]] for chunk in chunks])
-            out, state = by_chunk(state, *[block * is_real for block in blocks])
+            # The gates are shut on the padding. The rest is copied once, and not in each product.
+            blocks = [x * is_real if x.shape[3] == 1 else x.contiguous() for x in blocks]
+            out, state = by_chunk(state, *blocks)
             after.update(zip([chunk[-1] for chunk in chunks], state, strict=True))
             outputs.append(out)
         self.keep(after)

@@ -53,7 +53,8 @@ from minilora.system.terminal import note
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 # In an adapter of a vision model, a layer's path starts with both of these, in either order.
 NESTED_ROOT = r"(?<=base_model\.model\.)(?:model\.|language_model\.){2}|$"
-MERGE_IT = (
+OTHER_NAMES = "vLLM has other names for this model's layers, and quietly ignores the adapter."
+NOT_PLAIN = (
     "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
 )
 
@@ -374,8 +375,8 @@ def other_weights(model: Decoder) -> tuple[Tensors, Json]:
     return tensors, {key: value for key, value in settings.items() if value}
 
 
-def needs_merging(model: Decoder) -> bool:
-    """Whether a server would refuse this model's adapter, or quietly get it wrong.
+def why_merge(model: Decoder) -> str:
+    """Why a server would refuse this model's adapter, or quietly get it wrong. It may be empty.
 
     A GGUF file holds an A and a B for each linear, one alpha for all, and no head if that is tied.
     """
@@ -385,4 +386,8 @@ def needs_merging(model: Decoder) -> bool:
     is_unusual = has_variant or has_several_alphas or needs_its_class(layers.values())
     # The copy of an adapted head that PEFT stores does no harm.
     others = other_weights(model)[0].keys() - {"lm_head.base_layer.weight"}
-    return bool(layers and (others or is_unusual or (model.tied and "lm_head" in layers)))
+    if not layers:
+        return ""
+    if others or is_unusual or (model.tied and "lm_head" in layers):
+        return NOT_PLAIN
+    return OTHER_NAMES if model.LOADS_ALONE else ""

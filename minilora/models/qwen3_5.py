@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..core import kernels
-from ..core.attention import Attend
+from ..core.attention import Attend, repeat_heads
 from ..core.recurrence import Past
 from .config import ModelConfig, checked, read_settings
 from .decoder import Sizes
@@ -58,8 +58,10 @@ def delta_rule_by_chunk(
     return out, state
 
 
-def unit_length(x: Tensor) -> Tensor:
-    return x * (x.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+def with_length(length: float, x: Tensor, head_dim: int) -> Tensor:
+    """[tokens, heads * head_dim] -> [tokens, heads, head_dim]. RMSNorm gives a length of √d."""
+    gain = x.new_full([head_dim], length / head_dim**0.5)
+    return kernels.rms_norm(x.unflatten(1, (-1, head_dim)), gain, 1e-6 / head_dim)
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,7 @@ class GatedDeltaNet(nn.Module):
     ) -> None:
         super().__init__()
         heads = settings.linear_num_value_heads  # Each has a state.
-        self.group, rest = divmod(heads, settings.linear_num_key_heads)  # So many share q and k.
-        if rest:
+        if heads % settings.linear_num_key_heads:
             raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
         self.head_dim = settings.linear_key_head_dim
         self.state_shape = torch.Size([heads, self.head_dim, settings.linear_value_head_dim])
@@ -109,10 +110,9 @@ class GatedDeltaNet(nn.Module):
     def mix(self, past: Past, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
         """All of this is fp32, since rounding errors in a state would add up along the row."""
         q, k, v = self.activation(self.convolve(qkv, past)).split(self.widths, dim=1)
-        q = unit_length(q.unflatten(1, (-1, self.head_dim))) * self.head_dim**-0.5
-        k = unit_length(k.unflatten(1, (-1, self.head_dim)))  # [tokens, key_heads, key_dim]
-        q = q.repeat_interleave(self.group, dim=1)  # [tokens, heads, key_dim]
-        k = k.repeat_interleave(self.group, dim=1)
+        q = with_length(self.head_dim**-0.5, q, self.head_dim)  # [tokens, key_heads, key_dim]
+        k = with_length(1, k, self.head_dim)  # With a longer key, a correction would overshoot.
+        q, k = repeat_heads(q, k, heads=len(self.A_log))  # [tokens, heads, key_dim]
         v = v.view(*k.shape[:2], -1)  # [tokens, heads, value_dim]
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         beta = b.float().sigmoid()  # [tokens, heads]

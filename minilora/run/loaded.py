@@ -20,7 +20,7 @@ from minilora.core.device import Device
 from minilora.errors import InputError
 from minilora.fast.decode import cache_for, generating
 from minilora.files import names
-from minilora.files.adapter import MERGE_IT, joins_start, needs_merging, write_adapter
+from minilora.files.adapter import joins_start, why_merge, write_adapter
 from minilora.files.folder import replacing_result
 from minilora.files.merged import write_model
 from minilora.files.record import write_record
@@ -139,8 +139,8 @@ class Loaded:
                 self.write_model(aside, torch.float32, self.model.layers)
             else:
                 self.write_adapter(aside)
-        if not merged and needs_merging(self.model):
-            note(f"{MERGE_IT} To serve it there, call save(FOLDER, merged=True).")
+        if not merged and (reason := why_merge(self.model)):
+            note(f"{reason} To serve it there, call save(FOLDER, merged=True).")
 
     def write_adapter(self, folder: Path) -> None:
         """PEFT's two files, and all else that it takes to use the adapter as it was trained."""

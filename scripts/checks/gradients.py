@@ -26,6 +26,7 @@ from scripts.checks.common import Bench, Json, Setting, Skipped, require
 
 VOCAB = 4096
 WIDE = {"num_hidden_layers": 1, "vocab_size": VOCAB}
+HYBRID = WIDE | {"num_hidden_layers": 2, "full_attention_interval": 2}  # one layer of each kind
 # At ReLU's kink, the least rounding switches a unit's whole gradient on or off.
 SMOOTH_OPT = {"num_hidden_layers": 2, "vocab_size": VOCAB, "activation_function": "gelu"}
 
@@ -45,6 +46,7 @@ CASES = {
     "mistral-7b window": Case("mistral-7b", WIDE | {"sliding_window": 101}, (530, 9)),
     "falcon-7b": Case("falcon-7b", WIDE, (140, 9)),
     "falcon-rw-1b": Case("falcon-rw-1b", WIDE, (140, 40, 9)),
+    "qwen3.5-0.8b": Case("qwen3.5-0.8b", HYBRID, (140, 40, 9)),
 }
 # The relative error that each way of computing may have. A wrong kernel is off by far more.
 TOLERANCES = {"fp32": 2e-4, "--tf32": 0.015, "fp16": 0.015, "bf16": 0.08}

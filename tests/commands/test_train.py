@@ -222,7 +222,7 @@ def test_smollm2_learns_the_bundled_sample(cli, smollm2, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["llama", "opt"])
+@pytest.mark.parametrize("variant", ["llama", "opt", "qwen3.5"])
 def test_compiling_keeps_the_losses_and_keys_and_new_shapes_cost_nothing(train, model, variant):
     from torch._dynamo.utils import counters
 

@@ -62,7 +62,7 @@ def test_outputs_and_gradients_are_each_rows_own(monkeypatch, seed):
         *(torch.autograd.grad(y, inputs, weights) for y in (found, expected))
     )
 
-    numbers = 1 + torch.arange(len(ids))[:, None]
+    numbers = 1 + torch.arange(len(ids)).unsqueeze(1)
     previous = rows.past().previous(numbers)[:, 0]
     for path in rows.paths:
         assert previous[path].tolist() == [0, *(1 + slot for slot in path[:-1])]

@@ -143,6 +143,11 @@ def test_dpos_loss_is_a_plain_loops(qwen, train, preview, tmp_path):
     assert tiny.losses(train(**flags, steps=2))[1] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_run_says_that_vllm_needs_a_merge(qwen, train):
+    train(model=qwen, steps=1)
+    assert "vLLM has other names" in train.last.err and "merge --adapter" in train.last.err
+
+
 def test_a_gpu_without_bf16_gets_fp32(qwen, cli, data):
     flags = {"model": qwen, "dry_run": True, "dtype": "auto", "data": data}
     assert "overflows in fp16" in cli("train", device="t4", **flags).err

@@ -119,8 +119,13 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("shard", tiny.first_quick([False, True]))
-def test_two_processes_give_one_processs_answers_and_dpo_losses(train, launch, tmp_path, shard):
+@pytest.mark.parametrize(
+    "case", tiny.first_quick([("llama", False), ("llama", True), ("qwen3.5", True)]), ids=str
+)
+def test_two_processes_give_one_processs_answers_and_dpo_losses(
+    train, launch, model, tmp_path, case
+):
+    variant, shard = case
     if shard and torch.__version__ < "2.12":
         pytest.skip("--shard needs torch 2.12")
     (tmp_path / "scored.py").write_text(SCORED)
@@ -128,7 +133,7 @@ def test_two_processes_give_one_processs_answers_and_dpo_losses(train, launch, t
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.some_pairs(140))
     flags = {"data": pairs, "eval_fraction": 0.5, "max_new_tokens": 3}  # three batches to answer
     flags |= USUAL | {"objective": "dpo", "micro_tokens": 300, "steps": 3}
-    one = train(plugins={"metric": script["letters"]}, **flags)
+    one = train(model=model(variant), plugins={"metric": script["letters"]}, **flags)
     arguments = [one / "run.toml", "--output", "two", *["--shard"] * shard]
     finish(launch(*arguments, program=("scored.py", "train")))
     assert_same_losses(one, tmp_path / "two", 1e-4)
