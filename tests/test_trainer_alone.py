@@ -115,7 +115,7 @@ assert not {"minilora", "tokenizers", "huggingface_hub", "jinja2"} & set(sys.mod
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["mistral", "opt", "falcon-rw", "qwen3"])
+@pytest.mark.parametrize("variant", ["mistral", "opt", "falcon-rw", "qwen3", "qwen3.5"])
 def test_under_another_name_the_copy_generates_as_transformers_does(model, tmp_path, variant):
     copy_trainer(tmp_path / "theirs")
     prompts = [[9, 8, 7, *tiny.random_ids(length, seed=length)] for length in (11, 2, 5)]

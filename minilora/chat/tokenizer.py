@@ -243,8 +243,9 @@ def byte_level(folder: Path, settings: Json, roles: dict[str, str]) -> Json:
 
 
 def own_chat_template(folder: Path, settings: Json) -> str | None:
+    stored = settings.get("chat_template")
     # Mistral Small 3.1 has one only in its processor's file.
-    stored = (optional_json(folder / "chat_template.json") | settings).get("chat_template")
+    stored = stored or optional_json(folder / "chat_template.json").get("chat_template")
     named = {"default": stored}
     if isinstance(stored, list):
         named = {entry["name"]: entry["template"] for entry in stored}

@@ -46,7 +46,7 @@ from minilora.models.decoder import Decoder, unwrapped
 from minilora.models.load import resize
 from minilora.models.stream import Weights
 from minilora.models.tokens import TrainedTokens
-from minilora.models.vision import other_half, own_name
+from minilora.models.vision import is_inside, other_half, own_name
 from minilora.system.disk import Json, sync, write_errors
 from minilora.system.terminal import note
 
@@ -344,7 +344,7 @@ def split_off_start(saved: Tensors) -> None:
 def other_weights(model: Decoder) -> tuple[Tensors, Json]:
     """All but the LoRA layers' own tensors, and the settings that tell PEFT of them."""
     tensors: Tensors = {}
-    whole = set()
+    whole: set[str] = set()
     token_ids = {}
     for path, module in outer_modules(model):
         path = peft_path(model, path)
@@ -364,7 +364,11 @@ def other_weights(model: Decoder) -> tuple[Tensors, Json]:
             for name, param in module.named_parameters(path, recurse=False):
                 if param.requires_grad or is_brought:
                     tensors[name] = param
-                if param.requires_grad:
+                if param.requires_grad and not is_inside(path, whole):
+                    if not all(other.requires_grad for other in module.parameters()):
+                        raise RunFailed(
+                            f"PEFT cannot store {name} without all of {path}. Merge it."
+                        )
                     whole.add(path)
     settings = {
         "modules_to_save": sorted(whole),

@@ -50,7 +50,7 @@ def skeleton(
     parameters = model.named_parameters(remove_duplicate=False)
     model.stored_shapes = {name: param.shape for name, param in parameters}
     model.stored_tied = model.tied
-    if "text_config" in config and not model.LOADS_ALONE:
+    if config.get("text_config") and not model.LOADS_ALONE:
         model.peft_root = "model.language_model."
     return model
 

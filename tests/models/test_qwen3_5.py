@@ -12,10 +12,12 @@ import torch
 import transformers
 from chats import TOOLS, assistant, call, chat, result, user
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import minilora
 from minilora.core.adapt import lora_layers, trainable
+from minilora.core.batch import flatten
 from minilora.core.cache import Cache
 from minilora.fast.decode import cache_for
 from minilora.models.load import skeleton
@@ -116,6 +118,46 @@ def test_in_bf16_all_that_a_row_carries_is_fp32_and_does_not_grow(qwen):
         assert [state.shape for state in cache.states] == ([(2, 96)] * 3 + [(2, 6, 12, 8)]) * 2
         assert list(cache.layers) == [1, 3]
         cache.advance({0: 8, 1: 9})
+
+
+class Written(TorchDispatchMode):
+    """Counts the values in all the tensors that are made, which bounds both time and memory."""
+
+    values = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        made = operation(*arguments, **options or {})
+        if isinstance(made, torch.Tensor) and not operation.is_view:
+            self.values += made.numel()
+        return made
+
+
+def test_a_recurrent_layers_work_grows_in_line_with_the_row(tmp_path):
+    sizes = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    minilora.add_lora(ours := tiny.ours(tiny.write_model(tmp_path, "qwen3.5", **sizes)))
+
+    def work(length):
+        with Written() as written:
+            ours(*flatten([tiny.random_ids(length)], "cpu")).sum().backward()
+        return written.values
+
+    assert 7 < work(2048) / work(256) < 8.2
+
+
+@pytest.mark.parametrize("whole", ["linear_attn", "conv1d"])
+def test_unfrozen_parts_of_a_recurrent_layer_load_in_peft(qwen, train, whole):
+    run = train(model=qwen, targets="up_proj", unfreeze=whole, lr=1e-3)
+    tiny.assert_same_logits(tiny.ours(adapter=run), tiny.theirs(qwen, run))
+
+
+def test_a_part_of_a_module_is_saved_only_in_a_merge(qwen):
+    loaded = minilora.load(qwen, dtype="fp32", device="cpu")
+    minilora.add_lora(loaded.model)
+    loaded.model.layers[0].linear_attn.A_log.requires_grad_().data += 1
+    with pytest.raises(minilora.RunFailed, match=r"A_log without all of .* Merge it"):
+        loaded.save("adapter")
+    loaded.save("merged", merged=True)
+    tiny.assert_same_logits(loaded.model, tiny.theirs("merged"))
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(qwen, train, cli, at_step):

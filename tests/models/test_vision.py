@@ -4,6 +4,8 @@ import functools
 import json
 import re
 import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -211,6 +213,16 @@ def test_a_quantised_checkpoint_trains_and_merges_only_with_a_dense_tower(base, 
         said = cli("merge", adapter=run, output="merged", status=0 if skipped else 2).err
         assert ("vision half" in said) != bool(skipped)
     same(tiny.ours(adapter=run), seeing.whole("merged"))
+
+
+@pytest.mark.parametrize("kind", tiny.first_quick(["mistral3", "qwen3_5"]))
+def test_the_small_trainer_reads_one_and_names_its_adapter_rightly(base, train, data, kind):
+    flags = {"model": base(kind), "data": data, "steps": 2, "batch_size": 4, "lr": 0.003}
+    script = [sys.executable, tiny.ROOT / "examples/small_trainer.py"]
+    command = tiny.arguments(script, flags | {"dtype": "fp32", "output": "small"})
+    subprocess.run(command, env=tiny.environment(), check=True)
+    shutil.copy(train(**flags) / "README.md", "small")
+    same(tiny.ours(adapter="small"), as_its_card_says(Path("small"), base(kind)))
 
 
 def test_a_template_that_only_the_processor_has_is_used(base, preview, tmp_path):
