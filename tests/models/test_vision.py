@@ -215,7 +215,8 @@ def test_a_quantised_checkpoint_trains_and_merges_only_with_a_dense_tower(base, 
     same(tiny.ours(adapter=run), seeing.whole("merged"))
 
 
-@pytest.mark.parametrize("kind", tiny.first_quick(["mistral3", "qwen3_5"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral3", "qwen3_5"])
 def test_the_small_trainer_reads_one_and_names_its_adapter_rightly(base, train, data, kind):
     flags = {"model": base(kind), "data": data, "steps": 2, "batch_size": 4, "lr": 0.003}
     script = [sys.executable, tiny.ROOT / "examples/small_trainer.py"]

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
+import seeing
 import tiny
 
 from minilora.system.hub import locate
@@ -53,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
         path = unquote(path)
         if self.server.outage:
             return self.answer(*self.server.outage)
-        asked = re.fullmatch(r"/api/(models|datasets)/(\w+/[\w-]+)/(revision|tree)/(.*)", path)
+        asked = re.fullmatch(r"/api/(models|datasets)/(\w+/[\w.-]+)/(revision|tree)/(.*)", path)
         if asked:
             return self.describe(*asked.groups())
         if "/gated/" in path and self.headers["Authorization"] != "Bearer hf_made_up":
@@ -130,6 +131,7 @@ def hub(model, data, tmp_path):
     server.server_close()
 
 
+@pytest.mark.slow  # With no network, the Hub's client waits between its retries.
 def test_only_what_is_needed_is_fetched_and_the_cache_serves_offline(hub):
     data = " --model me/tiny --data hf://datasets/me/set"
     results = hub.run("preview" + data, "train --dry-run" + data)
@@ -327,3 +329,15 @@ def test_an_adapter_loads_from_the_hub_with_its_format_and_tokens(hub, train, da
     assert remote[1].rpartition("attention")[2] == local[1].rpartition("attention")[2]
     assert tiny.contents("merged")["tokenizer.model"] == b"pieces"
     assert missing[0] == 2 and "me/absent at main: it does not exist" in missing[1]
+
+
+@pytest.mark.slow
+def test_a_vision_checkpoint_brings_its_processors_files_into_a_merge(hub, tmp_path):
+    folder = seeing.write_model(tmp_path / "seeing", "qwen3_5")
+    for file in folder.iterdir():
+        hub.files[f"/Qwen/Qwen3.5-0.8B/resolve/main/{file.name}"] = file.read_bytes()
+    train = "train --model qwen3.5-0.8b --data rows.jsonl --steps 1 --output run"
+    results = hub.run(train, "merge --adapter run --output merged")
+    assert [status for status, _ in results] == [0, 0], results
+    assert seeing.tensors("merged").keys() == seeing.tensors(folder).keys()
+    assert len(list((tmp_path / "merged").glob("*processor_config.json"))) == 3
