@@ -55,8 +55,9 @@ def frequencies(
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     if scaling not in ("default", "linear", "llama3", "yarn"):
         raise InputError(f"RoPE scaling {scaling!r} is not supported, only linear, llama3 and yarn")
-    share = checked("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, float)
-    if share > 1 or (share < 1 and not may_be_partial):
+    share = rope.get("partial_rotary_factor")
+    share = 1 if share is None else checked("partial_rotary_factor", share, float)
+    if share != 1 and not (may_be_partial and 0 < share < 1):
         raise InputError("this partial_rotary_factor is not supported")
     width = int(head_dim * share)  # how many of a head's elements turn
 

@@ -139,6 +139,7 @@ def test_rotary_angles_survive_a_cast_to_bf16(model):
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
         ({"hidden_size": ...}, "lacks 'hidden_size'"),

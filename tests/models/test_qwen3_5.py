@@ -244,6 +244,7 @@ def test_absent_keys_mean_what_they_mean_in_transformers():
         ({"layer_types": ["linear_attention"]}, "layer_types"),
         ({"layer_types": None, "full_attention_interval": 0}, "full_attention_interval"),
         ({"partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0}, "partial_rotary_factor"),
     ],
     ids=str,
 )
