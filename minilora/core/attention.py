@@ -108,9 +108,9 @@ class Rows(Layout):
         self.positions = on_device([positions.get(slot, 0) for slot in self.all_slots], device)
         self.masks: dict[tuple, Tensor] = {}  # Layers with the same pattern share their masks.
 
-    def past(self, *of_a_cache: list[Tensor]) -> Chunks:
+    def past(self, earlier: list[Tensor] | None = None, kept: list[Tensor] | None = None) -> Chunks:
         """What a recurrent layer gets in the place of attend()."""
-        return Chunks(self.paths, self.places.device, len(self.places), *of_a_cache)
+        return Chunks(self.paths, self.places.device, len(self.places), earlier, kept)
 
     def attend(
         self, pattern: AttentionPattern, layer: int, q: Tensor, k: Tensor, v: Tensor

@@ -16,7 +16,7 @@ class Cache:
 
     def __init__(self, prompts: list[list[int]], capacity: int, device: torch.device) -> None:
         self.ids, rows = flatten(prompts, device)  # what the next pass is to read
-        self.prompts = rows
+        self.prompts = rows  # These stay for past(), even if a subclass gives attention other rows.
         self.unread: Rows | None = rows  # the prompts, until they have been read
         self.places = rows.positions  # where in its row each of `ids` is stored
         self.lengths = [len(prompt) for prompt in prompts]

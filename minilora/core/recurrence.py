@@ -71,7 +71,10 @@ class Chunks(Layout):
         return shifted
 
     def scan(self, by_token: Step, by_chunk: Step, zeros: Tensor, *inputs: Tensor) -> Tensor:
-        """Carry a state along each row. Inputs of width 1 are gates, which zeros must shut."""
+        """Carry a state along each row.
+
+        Inputs of width 1 are gates. Where all of them are zero, a step must leave the state alone.
+        """
         after = {START: self.earlier.pop(0)[0] if self.earlier else zeros}  # the state, by slot
         outputs = []
         waves = zip(self.waves.values(), self.is_real, *map(self.lay_out, inputs), strict=True)

@@ -52,7 +52,7 @@ from minilora.system.terminal import note
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 # In an adapter of a vision model, a layer's path starts with both of these, in either order.
-NESTED_ROOT = r"(?<=base_model\.model\.)(?:model\.|language_model\.){2}|$"
+NESTED_ROOT = r"(?<=base_model\.model\.)(?:model\.|language_model\.){2}"
 OTHER_NAMES = "vLLM has other names for this model's layers, and quietly ignores the adapter."
 NOT_PLAIN = (
     "llama.cpp and Ollama, and perhaps vLLM, take only plain LoRA as an adapter, and this has more."
@@ -187,8 +187,9 @@ def replace_modules(
 def layer_sizes(model: Decoder, config: Json, keys: Iterable[str]) -> dict[str, tuple[int, float]]:
     """The rank and the alpha of each adapted linear."""
     # The config's patterns are for paths that start as the `keys` do.
-    root, *_ = re.findall(NESTED_ROOT, " ".join(keys))
-    linears = [path.replace("model.", root or "model.", 1) for path in linear_paths(model)]
+    nested = re.search(NESTED_ROOT, " ".join(keys))
+    root = nested[0] if nested else "model."
+    linears = [path.replace("model.", root, 1) for path in linear_paths(model)]
     paths = selected_paths([*linears, "lm_head"], config)
     if not paths:
         raise InputError(f"its targets {config.get('target_modules')} match no linear")
@@ -385,13 +386,13 @@ def why_merge(model: Decoder) -> str:
     A GGUF file holds an A and a B for each linear, one alpha for all, and no head if that is tied.
     """
     layers = lora_layers(model)
+    if not layers:
+        return ""
     has_variant = any(variant_settings(layer.peft_settings) for layer in layers.values())
     has_several_alphas = len({layer.alpha for layer in layers.values()}) > 1
     is_unusual = has_variant or has_several_alphas or needs_its_class(layers.values())
     # The copy of an adapted head that PEFT stores does no harm.
     others = other_weights(model)[0].keys() - {"lm_head.base_layer.weight"}
-    if not layers:
-        return ""
     if others or is_unusual or (model.tied and "lm_head" in layers):
         return NOT_PLAIN
     return OTHER_NAMES if model.LOADS_ALONE else ""

@@ -73,7 +73,7 @@ class Decoder(nn.Module):
         kinds = {self.frequencies, *self.local_frequencies.values()}
         ropes: Any = {kind: angles(kind, rows.positions, x.dtype) for kind in kinds if kind}
         patterns = self.layer_patterns()
-        past = self.state_shapes and rows.past()
+        past = rows.past() if self.state_shapes else None
         # The first layers are the ones to recompute: backward reaches them when the rest is freed.
         recomputed = round(self.checkpointing * len(self.layers))
         for index, layer in enumerate(self.layers):

@@ -1,7 +1,7 @@
 """Qwen3.5 (Qwen Team, 2026). Three of each four layers are a Gated DeltaNet (Yang et al., 2025).
 
 Attention keeps every key and value. Here each head keeps one matrix, its state S, which maps keys
-to values. So a token costs the same however long the row is, and generation needs no KV cache.
+to values. So in these layers a token costs the same however long the row is, with no KV cache.
 """
 
 from collections.abc import Callable
@@ -195,6 +195,7 @@ class Qwen35(Llama):
         config = DEFAULTS | config | {"mlp_bias": False}
         super().__init__(config)
         settings = read_settings(LlamaSettings, config)
+        of_delta_net = read_settings(DeltaNetSettings, config)
         hidden = settings.hidden_size
         eps = settings.rms_norm_eps
         period = checked("full_attention_interval", config["full_attention_interval"], int)
@@ -204,10 +205,10 @@ class Qwen35(Llama):
         self.model.norm = Norm(hidden, eps)
         for index, layer in enumerate(self.model.layers):
             layer.input_layernorm = Norm(hidden, eps)
-            layer.self_attn = GatedAttention(self.sizes, settings)
             layer.post_attention_layernorm = Norm(hidden, eps)
             if index in recurrent:
-                own = read_settings(DeltaNetSettings, config)
-                delta_net = GatedDeltaNet(hidden, eps, layer.mlp.activation, own)
+                delta_net = GatedDeltaNet(hidden, eps, layer.mlp.activation, of_delta_net)
                 self.model.layers[index] = RecurrentLayer(layer, delta_net)
                 self.state_shapes[index] = delta_net.state_shape
+            else:
+                layer.self_attn = GatedAttention(self.sizes, settings)
